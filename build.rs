@@ -49,7 +49,9 @@ fn build() -> Result<()> {
 }
 
 fn without_kernels(missing: &str) -> String {
-    println!("cargo::warning=building without GPU kernels, for lack of {missing}; `make build` installs what is missing");
+    println!(
+        "cargo::warning=building without GPU kernels, for lack of {missing}; `make build` installs what is missing"
+    );
     format!("Err({missing:?})")
 }
 
@@ -73,7 +75,8 @@ fn kernel_table(compiler: &Compiler, deepgemm: &DeepGemm) -> Result<String> {
 fn variant_row(compiler: &Compiler, deepgemm: &DeepGemm, variant: &Variant) -> Result<String> {
     let Variant { architecture, sms, tile_tokens, tile_columns, scale_block, threads, stages, .. } = variant;
     let (source, target) = (variant.source(), architecture.target());
-    let compiled = compiler.compile(&Kernel { source, target, defines: variant.defines(), deepgemm: Some(deepgemm) })?;
+    let compiled =
+        compiler.compile(&Kernel { source, target, defines: variant.defines(), deepgemm: Some(deepgemm) })?;
     let precision = if variant.weight_bits == 4 { "Fp4Fp8" } else { "Fp8" };
     Ok(format!(
         "Variant {{ architecture: Architecture::{architecture:?}, precision: Precision::{precision}, sms: {sms}, \

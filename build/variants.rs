@@ -51,9 +51,8 @@ pub struct Variant {
 }
 
 pub fn all(extra_sm_counts: &[u32]) -> Vec<Variant> {
-    let with_extras = |counts: &[u32]| -> std::collections::BTreeSet<u32> {
-        counts.iter().chain(extra_sm_counts).copied().collect()
-    };
+    let with_extras =
+        |counts: &[u32]| -> std::collections::BTreeSet<u32> { counts.iter().chain(extra_sm_counts).copied().collect() };
     let mut variants = Vec::new();
     for sms in with_extras(&BLACKWELL_SM_COUNTS) {
         // MXFP4 has a scale for 32 weights. For FP8, DeepGEMM's default is one for 128.

@@ -1,0 +1,40 @@
+//! rstar measures r*: the rows per expert at which a mixture-of-experts layer stops waiting for its weights and
+//! starts waiting for arithmetic. The `rstar` command does the measuring; this library has its formula and its fit.
+//!
+//! ```
+//! use moe_rstar::{Catalogue, Curve, Micros, Model, Precision, Timing};
+//!
+//! let b200 = Catalogue::load(None)?.get("b200")?.peak(Precision::Fp4Fp8).unwrap();
+//! assert_eq!(b200.threshold(Precision::Fp4Fp8).round(), 149.0);
+//!
+//! // Made-up timings with a fixed cost of 10 µs and a knee at 100 rows.
+//! let timing = |rows: f64, experts| Timing::new(rows, experts, Micros(10.0 + 3.0 * experts * (rows / 100.0).hypot(1.0)));
+//! let timings = (0..12).flat_map(|octave| [6.0, 24.0, 96.0].map(|experts| timing(2f64.powi(octave), experts)));
+//! let parameters = Model::find("deepseek-v4.1-flash")?.parameters();
+//! let knee = Curve::new(timings.collect(), parameters, Precision::Fp4Fp8).fit()?;
+//! assert_eq!((knee.r_star.round(), knee.t0.0.round()), (100.0, 10.0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+#[doc(hidden)]
+pub mod cli;
+#[allow(unsafe_code)]
+mod device;
+mod fit;
+mod measure;
+mod record;
+mod report;
+mod spec;
+
+pub use fit::curve::{Curve, Timing};
+pub use fit::knee::{Knee, Refusal};
+pub use record::fit::{KneeDetails, Reason};
+pub use spec::catalogue::{Catalogue, Datasheet};
+pub use spec::input::InputError;
+pub use spec::model::Model;
+pub use spec::precision::Precision;
+pub use spec::threshold::{Rates, smallest_ep};
+pub use spec::units::{Bytes, Micros, Tbps, Tflops};

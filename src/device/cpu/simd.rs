@@ -1,0 +1,65 @@
+//! What the CPU kernel and its ceilings share: aligned storage, prefetching and the SIMD width.
+
+use pulp::{Arch, Simd, WithSimd};
+use rayon::prelude::*;
+
+use crate::device::DeviceError;
+use crate::spec::units::Bytes;
+
+pub const LINE_BYTES: usize = 64;
+
+/// Floats that start on a cache line, so that no vector load spans two.
+pub struct Floats {
+    storage: Vec<f32>,
+    start: usize,
+}
+
+impl Floats {
+    /// All threads fill it, which spreads its pages over the memory nodes.
+    pub fn new(len: usize, value: impl Fn(usize) -> f32 + Sync) -> Result<Self, DeviceError> {
+        let mut storage = Vec::<f32>::new();
+        storage.try_reserve_exact(len + LINE_BYTES).map_err(|_| {
+            let bytes = Bytes(len as u64 * 4);
+            DeviceError::Unusable(format!("the host has no room for another {bytes}; sweep fewer experts or rows"))
+        })?;
+        let start = storage.as_ptr().addr().wrapping_neg() % LINE_BYTES / 4;
+        storage.resize(start, 0.0);
+        storage.par_extend((0..len).into_par_iter().map(&value));
+        Ok(Self { storage, start })
+    }
+
+    pub fn get(&self) -> &[f32] {
+        &self.storage[self.start..]
+    }
+
+    pub fn get_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.start..]
+    }
+}
+
+/// The floats in the widest vector that this CPU has.
+pub fn lanes() -> usize {
+    struct Lanes;
+    impl WithSimd for Lanes {
+        type Output = usize;
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::F32_LANES
+        }
+    }
+    Arch::new().dispatch(Lanes)
+}
+
+/// Asks for the line at `address` to be brought into L2.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that cannot fault at any address, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint that cannot fault at any address, and it changes no register or memory.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}

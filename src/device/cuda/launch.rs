@@ -1,0 +1,83 @@
+//! Loads and launches kernels.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute};
+use cudarc::driver::{CudaFunction, CudaStream};
+use cudarc::nvrtc::Ptx;
+
+use super::built::{Architecture, Probe, Variant};
+use crate::device::DeviceError;
+
+/// A loaded kernel, with the stream and the grid that it is launched on.
+pub struct Function {
+    stream: Arc<CudaStream>,
+    function: CudaFunction,
+    blocks: u32,
+    threads: u32,
+    cluster: u32,
+    shared_bytes: u32,
+}
+
+/// The address of one kernel argument.
+pub fn argument<T>(value: &T) -> *mut c_void {
+    ptr::from_ref(value).cast_mut().cast()
+}
+
+impl Function {
+    pub fn of_probe(stream: &Arc<CudaStream>, probe: &Probe, blocks: u32, threads: u32) -> Result<Self, DeviceError> {
+        let (major, minor) = stream.context().compute_capability()?;
+        let image = match Architecture::of((major as u32, minor as u32)) {
+            Some(Architecture::Blackwell) => Ptx::from_binary(probe.blackwell.to_vec()),
+            Some(Architecture::Hopper) => Ptx::from_binary(probe.hopper.to_vec()),
+            None => Ptx::from_src(probe.ptx),
+        };
+        let function = stream.context().load_module(image).and_then(|module| module.load_function(probe.entry));
+        let function = function.map_err(|error| {
+            DeviceError::Unusable(format!(
+                "the driver cannot load this build's kernels: {:?}; try a newer one",
+                error.0
+            ))
+        })?;
+        Ok(Self { stream: stream.clone(), function, blocks, threads, cluster: 1, shared_bytes: 0 })
+    }
+
+    pub fn of_variant(stream: &Arc<CudaStream>, variant: &Variant) -> Result<Self, DeviceError> {
+        let Variant { sms, threads, cluster, shared_bytes, .. } = *variant;
+        let module = stream.context().load_module(Ptx::from_binary(variant.cubin.to_vec()))?;
+        let function = module.load_function(variant.entry)?;
+        function.set_attribute(
+            CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            shared_bytes as i32,
+        )?;
+        Ok(Self { stream: stream.clone(), function, blocks: sms, threads, cluster, shared_bytes })
+    }
+
+    /// # Safety
+    /// `arguments` must point at live values of the kernel's parameter types, in order, and the device memory that
+    /// they name must stay allocated until the launch, or every graph that captures it, is done.
+    pub unsafe fn launch(&self, arguments: &mut [*mut c_void]) -> Result<(), DeviceError> {
+        // SAFETY: this is a plain C struct, and zero is the id of the attribute that means "ignore".
+        let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (self.cluster, 1, 1);
+        let config = sys::CUlaunchConfig {
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: self.stream.cu_stream(),
+            attrs: &raw mut cluster,
+            numAttrs: u32::from(self.cluster > 1),
+        };
+        let function = self.function.cu_function();
+        // SAFETY: the config and its attribute outlive the call, and the caller vouches for the arguments.
+        Ok(unsafe { sys::cuLaunchKernelEx(&raw const config, function, arguments.as_mut_ptr(), ptr::null_mut()) }
+            .result()?)
+    }
+}

@@ -1,0 +1,154 @@
+//! Runs and times one workload. This is the only place with `unsafe`.
+
+pub mod cpu;
+pub mod cuda;
+mod random;
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::hardware::{DeviceId, Hardware, Kernel, Sensors};
+use crate::spec::precision::Precision;
+use crate::spec::threshold::Rates;
+use crate::spec::units::{Mhz, Micros};
+use crate::spec::workload::{Cell, Work, Workspace};
+
+/// A device whose buffers are allocated and filled.
+pub trait Device {
+    /// Poisons the output, runs `work` once on its last copy of the weights, and reads `cells` beside their reference.
+    fn run_once(&mut self, work: &Work, cells: &[Cell]) -> Result<Vec<Output>, DeviceError>;
+
+    /// Makes one sample out of at least `launches` launches of `work`, and returns how many it took.
+    fn record(&mut self, work: &Work, launches: u32) -> Result<u32, DeviceError>;
+
+    /// Takes `samples` samples of what was last recorded, back to back.
+    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError>;
+
+    /// Measures the best read and arithmetic rates, where they stand in for a datasheet.
+    fn ceilings(&mut self) -> Option<Rates>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Output {
+    pub value: f64,
+    pub expected: f64,
+    /// How far a correct kernel may be from `expected`.
+    pub tolerance: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// Each sample, by the device's timer.
+    pub times: Vec<Micros>,
+    /// All samples together, by the host's clock.
+    pub host_time: Micros,
+    pub clock: Option<Mhz>,
+    pub sensors: Sensors,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum DeviceError {
+    /// The machine or the build cannot do it. The text names the cause and the fix.
+    #[error("{0}")]
+    Unusable(String),
+    /// Work that the device accepted went wrong.
+    #[error("{0}")]
+    Fault(String),
+}
+
+/// Describes a device without occupying it.
+pub fn describe(id: DeviceId) -> Result<Hardware, DeviceError> {
+    match id {
+        DeviceId::Cpu => Ok(cpu::describe()),
+        DeviceId::Cuda(index) => cuda::describe(index),
+    }
+}
+
+/// The kernels that this build has for `hardware`, the default first. Never empty.
+pub fn kernels(hardware: &Hardware) -> Result<Vec<Kernel>, DeviceError> {
+    match &hardware.gpu {
+        None => Ok(vec![cpu::kernel()]),
+        Some(gpu) => cuda::kernels(hardware, gpu),
+    }
+}
+
+pub fn open(id: DeviceId, workspace: &Workspace) -> Result<Box<dyn Device>, DeviceError> {
+    Ok(match id {
+        DeviceId::Cpu => Box::new(cpu::Cpu::open(workspace)?),
+        DeviceId::Cuda(index) => Box::new(cuda::Gpu::open(index, workspace)?),
+    })
+}
+
+impl Output {
+    /// Judges `value` as the sum of `products`, computed in `precision`.
+    ///
+    /// Summing errs in proportion to the size of the terms, however much they cancel, and storing errs in proportion
+    /// to the sum. Hopper's FP8 accumulator keeps about 13 bits, and sets the bound for all tensor cores.
+    fn of_sum(value: f64, products: impl Iterator<Item = f64>, precision: Precision) -> Self {
+        let (expected, squares) = products.fold((0.0, 0.0), |(sum, squares), x| (sum + x, squares + x * x));
+        let (summing_bits, storing_bits) = if precision == Precision::F32 { (12, 24) } else { (6, 8) };
+        let tolerance = f64::sqrt(squares) / 2f64.powi(summing_bits) + f64::abs(expected) / 2f64.powi(storing_bits);
+        Self { value, expected, tolerance }
+    }
+
+    /// A NaN is never right.
+    pub fn is_right(&self) -> bool {
+        (self.value - self.expected).abs() <= self.tolerance
+    }
+}
+
+fn unplanned(what: &str) -> DeviceError {
+    DeviceError::Unusable(format!("{what}; this is a bug in rstar, please report it"))
+}
+
+/// The position of the weight pool for `work`, once it is sure that all of `work` lies within `workspace`.
+fn pool_for(workspace: &Workspace, work: &Work) -> Result<usize, DeviceError> {
+    let rows = work.padded_rows();
+    let has_room = rows <= workspace.rows
+        && rows * u64::from(work.shape.k) <= workspace.inputs
+        && rows * u64::from(work.shape.n) <= workspace.outputs;
+    let experts = u64::from(work.experts()) * u64::from(work.copies);
+    let pool = workspace.pool_index(work.shape).filter(|&pool| has_room && experts <= workspace.pools[pool].experts);
+    pool.ok_or_else(|| unplanned("a launch is larger than the buffers made for it"))
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::random::{Format, Stream};
+    use super::*;
+
+    fn products(trial: u64, count: u64) -> Vec<f64> {
+        let values = |name| Stream::new(trial, name, Format::E4m3).values(0, count);
+        values(0).zip(values(1)).map(|(a, b)| a * b).collect()
+    }
+
+    /// Each step adds 32 products, cut to 13 bits below the largest term; every 128 are promoted to f32.
+    fn hopper_sum(products: &[f64]) -> f64 {
+        let step = |sum: f64, terms: &[f64]| {
+            let largest = terms.iter().fold(sum.abs(), |largest, term| largest.max(term.abs()));
+            let unit = (largest.log2().floor() - 13.0).exp2();
+            terms.iter().chain([&sum]).map(|term| (term / unit).trunc() * unit).sum()
+        };
+        bf16::from_f64(products.chunks(128).map(|block| block.chunks(32).fold(0.0, step)).sum()).to_f64()
+    }
+
+    #[test]
+    fn the_tolerance_admits_hoppers_short_accumulator() {
+        for trial in 0..2000 {
+            let products = products(trial, [128, 5120][trial as usize % 2]);
+            let output = Output::of_sum(hopper_sum(&products), products.into_iter(), Precision::Fp8);
+            assert!((output.value - output.expected).abs() < 0.6 * output.tolerance, "{output:?}");
+        }
+    }
+
+    #[test]
+    fn the_tolerance_catches_one_lost_step_of_160() {
+        let is_caught = |trial: &u64| {
+            let products = products(*trial, 5120);
+            !Output::of_sum(products[32..].iter().sum(), products.into_iter(), Precision::Fp8).is_right()
+        };
+        assert!((0..200).filter(is_caught).count() > 80);
+        assert!(!Output::of_sum(f64::NAN, [1.0].into_iter(), Precision::Fp8).is_right());
+    }
+}

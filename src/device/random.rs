@@ -1,0 +1,131 @@
+//! Seeded random operands of which any element can be computed alone. `kernels/probe/fill.cu` is the device's half.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use float8::F8E4M3;
+
+const E2M1_MAGNITUDES: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+static E4M3_VALUES: LazyLock<[f64; 256]> =
+    LazyLock::new(|| std::array::from_fn(|code| F8E4M3::from_bits(code as u8).to_f64()));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Every FP4 code, the low nibble first.
+    E2m1,
+    /// Every finite FP8 code.
+    E4m3,
+    /// Powers of two from 2⁻⁷ to 2⁻⁴, as exponent bytes.
+    ExponentScale,
+    /// f32 from 2⁻⁷ up to 2⁻³.
+    FloatScale,
+    /// f32 of either sign, from 2⁻³ up to 2.
+    Float,
+}
+
+impl Format {
+    pub fn bits(self) -> u64 {
+        match self {
+            Self::E2m1 => 4,
+            Self::E4m3 | Self::ExponentScale => 8,
+            Self::FloatScale | Self::Float => 32,
+        }
+    }
+
+    pub fn bytes(self, elements: u64) -> u64 {
+        (elements * self.bits()).div_ceil(8)
+    }
+
+    /// Random bits become this format by `(bits & mask) + offset`.
+    pub fn mask_and_offset(self) -> (u64, u64) {
+        match self {
+            Self::E2m1 | Self::E4m3 => (u64::MAX, 0),
+            Self::ExponentScale => (0x0303_0303_0303_0303, 0x7878_7878_7878_7878),
+            Self::FloatScale => (0x01ff_ffff_01ff_ffff, 0x3c00_0000_3c00_0000),
+            Self::Float => (0x81ff_ffff_81ff_ffff, 0x3e00_0000_3e00_0000),
+        }
+    }
+
+    fn decode(self, code: u64) -> f64 {
+        match self {
+            Self::E2m1 => E2M1_MAGNITUDES[code as usize & 7] * if code & 8 == 0 { 1.0 } else { -1.0 },
+            Self::E4m3 => E4M3_VALUES[code as usize & 0xff],
+            Self::ExponentScale => f32::from_bits((code as u32 & 0xff) << 23).into(),
+            Self::FloatScale | Self::Float => f32::from_bits(code as u32).into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    pub key: u64,
+    pub format: Format,
+}
+
+fn split_mix(key: u64, index: u64) -> u64 {
+    let z = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
+impl Stream {
+    /// `number` tells the streams of one seed apart.
+    pub fn new(seed: u64, number: u64, format: Format) -> Self {
+        Self { key: split_mix(seed, number), format }
+    }
+
+    pub fn word(self, index: u64) -> u64 {
+        let (mask, offset) = self.format.mask_and_offset();
+        let word = (split_mix(self.key, index) & mask) + offset;
+        if self.format != Format::E4m3 {
+            return word;
+        }
+        let nans = ((word & 0x7f7f_7f7f_7f7f_7f7f) + 0x0101_0101_0101_0101) & 0x8080_8080_8080_8080;
+        word ^ (nans >> 7)
+    }
+
+    pub fn value(self, element: u64) -> f64 {
+        let bit = element * self.format.bits();
+        self.format.decode(self.word(bit / 64) >> (bit % 64))
+    }
+
+    pub fn values(self, first: u64, count: u64) -> impl Iterator<Item = f64> {
+        (first..first + count).map(move |element| self.value(element))
+    }
+}
+
+/// Whether a few KiB of operands use most byte values. Zeros and small integers draw less power, and run faster.
+pub fn is_varied(bytes: &[u8]) -> bool {
+    bytes.iter().collect::<HashSet<_>>().len() >= 224
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn range(format: Format) -> (f64, f64) {
+        let values = Stream::new(1, 0, format).values(0, 100_000).inspect(|value| assert!(value.is_finite()));
+        values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)))
+    }
+
+    #[test]
+    fn values_are_finite_and_span_their_format() {
+        assert_eq!(range(Format::E2m1), (-6.0, 6.0));
+        assert_eq!(range(Format::E4m3), (-448.0, 448.0));
+        assert_eq!(range(Format::ExponentScale), (1.0 / 128.0, 1.0 / 16.0));
+        let (low, high) = range(Format::FloatScale);
+        assert!((1.0 / 128.0..0.008).contains(&low) && (0.124..0.125).contains(&high));
+    }
+
+    #[test]
+    fn random_operands_are_varied_and_small_integers_are_not() {
+        for format in [Format::E2m1, Format::E4m3] {
+            let bytes: Vec<_> =
+                (0..256).flat_map(|index| Stream::new(1, 0, format).word(index).to_le_bytes()).collect();
+            assert!(is_varied(&bytes));
+        }
+        let integers: Vec<_> = (0..2048).map(|index| F8E4M3::from_f64(f64::from(index % 17 - 8)).to_bits()).collect();
+        assert!(!is_varied(&integers) && !is_varied(&[0; 2048]));
+    }
+}

@@ -1,0 +1,197 @@
+//! Fits one curve.
+
+use statrs::statistics::Statistics;
+
+use super::curve::{Curve, Timing, distinct, median};
+use super::interval::{half_width, leave_out};
+use super::refusal::broken_rules;
+use super::solver::Shape;
+use crate::record::fit::{KneeDetails, Reason};
+use crate::spec::threshold::Rates;
+use crate::spec::units::{Micros, Tbps, Tflops};
+
+const FEWEST_ROW_COUNTS: usize = 6;
+const WIDEST_INTERVAL: f64 = 1.5;
+
+/// A measured threshold.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Knee {
+    /// The rows per expert at which arithmetic takes as long as reading the weights.
+    pub r_star: f64,
+    /// A conservative range for r*.
+    pub interval: (f64, f64),
+    /// The rates that the curve tends to on either side of the knee.
+    pub achieved: Rates,
+    /// The fixed cost.
+    pub t0: Micros,
+    /// With a single expert count, a fixed cost is counted as low bandwidth, and the knee is only apparent.
+    pub apparent_only: bool,
+    /// The rest of what the fit tells.
+    pub details: KneeDetails,
+}
+
+/// Why a curve gives no r*.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("no r*: {}", reasons.iter().map(|reason| reason.advice()).collect::<Vec<_>>().join("; "))]
+#[non_exhaustive]
+pub struct Refusal {
+    /// Never empty.
+    pub reasons: Vec<Reason>,
+    /// Where the smallest tile is all that hides r*, it is at most this.
+    pub upper_bound: Option<f64>,
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self { reasons: vec![reason], upper_bound: None }
+    }
+}
+
+impl Curve {
+    /// Fits t(r, E) = t0 + g·r + E·(wᵖ + (c·r)ᵖ)^(1/p), whose knee is r* = w / c.
+    pub fn fit(&self) -> Result<Knee, Refusal> {
+        if !self.timings.is_empty() && !self.timings.iter().any(|timing| self.outgrows_cache(timing)) {
+            return Err(Reason::WeightsFitL2.into());
+        }
+        let timings = self.usable();
+        if distinct(timings.iter().map(|timing| timing.rows)).len() < FEWEST_ROW_COUNTS {
+            return Err(Reason::TooFewPoints.into());
+        }
+        let shape = Shape::fit(&timings);
+        let achieved = self.rates(&Timing::new(shape.r_star, 1.0, shape.w));
+        let reasons = broken_rules(self, &timings, &shape, achieved);
+        if !reasons.is_empty() {
+            let upper_bound = (reasons == [Reason::TileLimited]).then_some(shape.r_star);
+            return Err(Refusal { reasons, upper_bound });
+        }
+        let spread = half_width(&timings, &shape).exp();
+        if spread > WIDEST_INTERVAL || spread.is_nan() {
+            return Err(Reason::IntervalTooWide.into());
+        }
+        let details = self.details(&timings, &shape);
+        Ok(Knee {
+            r_star: shape.r_star,
+            interval: (shape.r_star / spread, shape.r_star * spread),
+            achieved,
+            t0: shape.t0,
+            apparent_only: details.apparent_knees.len() == 1,
+            details,
+        })
+    }
+
+    fn rates(&self, timing: &Timing) -> Rates {
+        Rates {
+            tbps: Tbps::of(timing.experts * self.expert_bytes(), timing.time),
+            tflops: Tflops::of(2.0 * timing.experts * self.parameters * timing.rows, timing.time),
+        }
+    }
+
+    fn details(&self, timings: &[Timing], shape: &Shape) -> KneeDetails {
+        let errors = || timings.iter().map(|timing| shape.relative_error(timing));
+        let best = timings.iter().map(|timing| self.rates(timing)).fold(self.rates(&timings[0]), Rates::max);
+        let by_experts = timings.chunk_by(|a, b| a.experts == b.experts);
+        let left_out_errors = leave_out(timings, shape, |timing| timing.rows)
+            .flat_map(|(refit, unseen)| unseen.into_iter().map(move |timing| refit.relative_error(&timing)));
+        let formula_errors = timings.iter().filter_map(|t| Some((self.floor(t)? / t.time - 1.0).abs()));
+        KneeDetails {
+            g_us: shape.g,
+            p: shape.p,
+            r90: shape.r_star * (0.9f64.powf(-shape.p) - 1.0).powf(-1.0 / shape.p),
+            best_tbps: best.tbps,
+            best_tflops: best.tflops,
+            apparent_knees: by_experts.map(|same| (same[0].experts, Shape::fit(same).r_star)).collect(),
+            points: timings.len(),
+            residual_median: median(errors()),
+            residual_max: errors().fold(0.0, f64::max),
+            leave_one_out_error: left_out_errors.mean(),
+            formula_error: self.peak_tbps.and(self.peak_tflops).map(|_| formula_errors.mean()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::precision::Precision;
+    use crate::spec::units::Bytes;
+
+    const ROWS: [f64; 12] = [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 192.0, 256.0, 512.0, 1024.0, 4096.0];
+
+    /// 40 MB experts at 4 TB/s and 800 TFLOP/s, on a device whose peaks are 5 and 1000.
+    fn curve(rows: &[f64], experts: &[f64]) -> Curve {
+        let truth = Shape { w: Micros(10.0), r_star: 100.0, p: 3.0, t0: Micros(15.0), g: Micros(0.02) };
+        let grid = experts.iter().flat_map(|&e| rows.iter().map(move |&r| Timing::new(r, e, truth.time(r, e))));
+        let mut curve = Curve::new(grid.collect(), 40e6, Precision::Fp8);
+        (curve.peak_tbps, curve.peak_tflops) = (Some(Tbps(5.0)), Some(Tflops(1000.0)));
+        curve
+    }
+
+    fn sound_curve() -> Curve {
+        curve(&ROWS, &[6.0, 24.0, 96.0])
+    }
+
+    fn reasons_after(change: impl FnOnce(&mut Curve)) -> Vec<Reason> {
+        let mut curve = sound_curve();
+        change(&mut curve);
+        curve.fit().unwrap_err().reasons
+    }
+
+    #[test]
+    fn recovers_the_planted_curve() {
+        let knee = sound_curve().fit().unwrap();
+        let found = [knee.r_star, knee.achieved.tbps.0, knee.achieved.tflops.0, knee.t0.0, knee.details.p];
+        for (found, planted) in found.into_iter().zip([100.0, 4.0, 800.0, 15.0, 3.0]) {
+            assert!((found / planted - 1.0).abs() < 1e-4, "{found} for {planted}");
+        }
+        assert!((knee.interval.1 / knee.r_star - 0.1f64.exp()).abs() < 1e-4);
+        assert!(!knee.apparent_only);
+    }
+
+    #[test]
+    fn one_expert_count_gives_an_apparent_knee_that_overhead_has_moved() {
+        let knee = curve(&ROWS, &[6.0]).fit().unwrap();
+        assert!(knee.apparent_only && knee.t0 == Micros(0.0) && knee.r_star > 115.0, "{knee:?}");
+    }
+
+    #[test]
+    fn duplicates_give_their_median() {
+        let mut curve = sound_curve();
+        let outliers: Vec<_> = curve.timings.iter().map(|t| Timing { time: t.time * 9.0, ..*t }).collect();
+        curve.timings = [outliers, curve.timings.clone(), curve.timings].concat();
+        assert_eq!(curve.fit(), sound_curve().fit());
+    }
+
+    #[test]
+    fn each_rule_refuses_its_own_case() {
+        use Reason::*;
+        let without = |low: f64, high: f64| reasons_after(|c| c.timings.retain(|t| t.rows < low || t.rows > high));
+        assert_eq!(reasons_after(|c| c.cache = Some(Bytes(2_000_000_000))), [WeightsFitL2]);
+        assert_eq!(without(64.0, 1e9), [TooFewPoints]);
+        assert_eq!(without(0.0, 4.0), [NoPlateau]);
+        assert_eq!(without(512.0, 1e9), [KneeNotReached]);
+        assert_eq!(without(64.0, 128.0), [GapAtKnee]);
+        assert_eq!(reasons_after(|c| c.peak_tbps = Some(Tbps(3.0))), [FasterThanPeak, FitAbovePeak]);
+        assert_eq!(reasons_after(|c| c.timings[11].peak_tflops = Some(Tflops(600.0))), [FasterThanPeak]);
+        assert_eq!(reasons_after(|c| c.timings[3].time = c.timings[3].time * 3.0), [PoorFit]);
+    }
+
+    #[test]
+    fn expert_counts_that_disagree_widen_the_interval_until_it_is_refused() {
+        let reasons = reasons_after(|curve| {
+            (curve.peak_tbps, curve.peak_tflops) = (None, None);
+            for timing in curve.timings.iter_mut().filter(|t| t.experts == 24.0 && t.rows > 100.0) {
+                timing.time = timing.time * 1.45;
+            }
+        });
+        assert_eq!(reasons, [Reason::IntervalTooWide]);
+    }
+
+    #[test]
+    fn a_knee_at_the_tile_edge_is_only_an_upper_bound() {
+        let mut curve = sound_curve();
+        curve.smallest_tile = Some(96);
+        let refusal = curve.fit().unwrap_err();
+        assert_eq!((refusal.reasons, refusal.upper_bound.map(f64::round)), (vec![Reason::TileLimited], Some(100.0)));
+    }
+}

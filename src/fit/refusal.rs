@@ -1,0 +1,35 @@
+//! The rules by which a fitted curve is refused.
+
+use super::curve::{Curve, Timing, distinct, median};
+use super::solver::Shape;
+use crate::record::fit::Reason;
+use crate::spec::threshold::Rates;
+
+/// A fit to a kernel that runs at its peak overshoots by up to 3%.
+const PEAK_MARGIN: f64 = 1.05;
+
+/// Every rule that `shape`, fitted to the usable `timings` of `curve`, breaks.
+pub fn broken_rules(curve: &Curve, timings: &[Timing], shape: &Shape, achieved: Rates) -> Vec<Reason> {
+    let r_star = shape.r_star;
+    let rows = distinct(timings.iter().map(|timing| timing.rows));
+    let errors = || timings.iter().map(|timing| shape.relative_error(timing));
+    let peak = curve.peak_tbps.zip(curve.peak_tflops).map(|(tbps, tflops)| Rates { tbps, tflops });
+    let formula = peak.map_or(0.0, |peak| peak.threshold(curve.precision));
+    let shares =
+        [curve.peak_tbps.map(|peak| achieved.tbps / peak), curve.peak_tflops.map(|peak| achieved.tflops / peak)];
+    let beats_peak = |timing: &Timing| curve.floor(timing).is_some_and(|floor| timing.time * PEAK_MARGIN < floor);
+    let plateau_rows = rows.iter().filter(|&&rows| rows <= (r_star / 4.0).max(3.0)).count();
+    // Row counts that come from a division can be a hair over 4 × apart.
+    let skips_knee = |step: &[f64]| step[0] < r_star && r_star < step[1] && step[1] > 4.01 * step[0];
+
+    let rules = [
+        (Reason::FasterThanPeak, timings.iter().any(beats_peak)),
+        (Reason::FitAbovePeak, shares.into_iter().flatten().any(|share| share > PEAK_MARGIN)),
+        (Reason::KneeNotReached, rows.iter().all(|&rows| rows < (4.0 * r_star).max(formula))),
+        (Reason::NoPlateau, r_star < 4.0 || plateau_rows < 3),
+        (Reason::TileLimited, curve.smallest_tile.is_some_and(|tile| r_star < 1.25 * f64::from(tile))),
+        (Reason::GapAtKnee, rows.windows(2).any(skips_knee)),
+        (Reason::PoorFit, median(errors()) > 0.08 || errors().any(|error| error > 0.5 || error.is_nan())),
+    ];
+    rules.into_iter().filter_map(|(reason, is_broken)| is_broken.then_some(reason)).collect()
+}

@@ -1,0 +1,117 @@
+//! Fits each series of a live run, against the peaks of the device as it really ran.
+
+use statrs::statistics::{Data, OrderStatistics};
+
+use super::curve::{Curve, Timing};
+use super::interval::repeatability;
+use super::knee::{Knee, Refusal};
+use super::solver::Shape;
+use crate::record::SCHEMA;
+use crate::record::fit::{Fit, Reason};
+use crate::record::point::{Point, Series, TileChoice};
+use crate::record::result::{Measurement, Origin, RunResult};
+use crate::spec::threshold::{Rates, smallest_ep};
+use crate::spec::units::{Mhz, Micros, Tflops};
+
+pub fn fit_run(measurement: Measurement) -> RunResult {
+    let setup = &measurement.setup;
+    RunResult {
+        schema: SCHEMA,
+        origin: if setup.device.is_emulated() { Origin::Emulated } else { Origin::Measured },
+        fits: setup.series().into_iter().map(|series| fit_series(&measurement, series)).collect(),
+        links: Vec::new(),
+        measurement,
+    }
+}
+
+fn fit_series(run: &Measurement, series: Series) -> Fit {
+    let setup = &run.setup;
+    let (precision, gpu) = (setup.kernel.precision, setup.device.gpu.as_ref());
+    let points: Vec<_> = run.points.iter().filter(|point| point.series == series).collect();
+    let outcome = fit_unless_disturbed(run, &curve(run, series, &points, |point| Some(point.time_us)));
+    let knee = outcome.as_ref().ok();
+
+    let peak = run.ceilings.or(setup.datasheet.as_ref().and_then(|sheet| sheet.peak(precision)));
+    let peak_device_clocks =
+        gpu.and_then(|gpu| Some(Rates { tbps: gpu.memory_tbps, tflops: tflops_at(run, gpu.max_clock_mhz)? }));
+    let formula = peak.map(|peak| peak.threshold(precision));
+    let ep_min = |r_star| smallest_ep(r_star, &setup.model, setup.config.decode_tokens);
+    Fit {
+        kernel: setup.kernel.name.clone(),
+        precision,
+        scope: "gemm".into(),
+        series,
+        r_star: knee.map(|knee| knee.r_star),
+        interval: knee.map(|knee| knee.interval),
+        repeatability: knee.and_then(|_| repeatability(&r_star_by_round(run, series, &points))),
+        r_star_upper_bound: outcome.as_ref().err().and_then(|refusal| refusal.upper_bound),
+        r_star_formula: formula,
+        r_star_formula_with_activations: peak.and_then(|peak| peak.threshold_with_activations(precision, &setup.model)),
+        r_star_formula_device_clocks: peak_device_clocks.map(|peak| peak.threshold(precision)),
+        peak,
+        peak_device_clocks,
+        tbps: knee.map(|knee| knee.achieved.tbps),
+        tflops: knee.map(|knee| knee.achieved.tflops),
+        t0_us: knee.map(|knee| knee.t0),
+        ep_min: knee.map(|knee| ep_min(knee.r_star)),
+        ep_min_formula: formula.map(ep_min),
+        apparent_only: points.first().is_some_and(|first| points.iter().all(|point| point.experts == first.experts)),
+        details: knee.map(|knee| knee.details.clone()),
+        refused: outcome.err().map(|refusal| refusal.reasons).unwrap_or_default(),
+    }
+}
+
+fn fit_unless_disturbed(run: &Measurement, curve: &Curve) -> Result<Knee, Refusal> {
+    let disturbances = [(Reason::GpuShared, !run.tenants.is_empty()), (Reason::TimerMismatch, timers_disagree(run))];
+    let mut reasons: Vec<_> = disturbances.into_iter().filter_map(|(reason, holds)| holds.then_some(reason)).collect();
+    let outcome = curve.fit();
+    if reasons.is_empty() {
+        return outcome;
+    }
+    reasons.extend(outcome.err().into_iter().flat_map(|refusal| refusal.reasons));
+    Err(Refusal { reasons, upper_bound: None })
+}
+
+/// A wrong timer is wrong every time, while a busy host only lowers some ratios. So the upper decile is judged.
+fn timers_disagree(run: &Measurement) -> bool {
+    let ratios: Vec<_> = run.points.iter().flat_map(Point::rounds).map(|round| round.timer_ratio).collect();
+    !ratios.is_empty() && !(0.8..=1.05).contains(&Data::new(ratios).quantile(0.9))
+}
+
+fn tflops_at(run: &Measurement, clock: Mhz) -> Option<Tflops> {
+    let setup = &run.setup;
+    setup.datasheet.as_ref()?.tflops_at(setup.kernel.precision, setup.device.processors, clock)
+}
+
+fn curve(run: &Measurement, series: Series, points: &[&Point], time: impl Fn(&Point) -> Option<Micros>) -> Curve {
+    let setup = &run.setup;
+    let timing = |point: &&Point| {
+        Some(Timing {
+            rotated: point.gemms.iter().map(|gemm| gemm.rotated_bytes).min(),
+            peak_tflops: point.highest_clock().and_then(|clock| tflops_at(run, clock)),
+            ..Timing::new(point.rows_per_expert.into(), point.experts.into(), time(point)?)
+        })
+    };
+    let timings: Vec<_> = points.iter().filter_map(timing).collect();
+    let observed_peak = timings.iter().filter_map(|timing| timing.peak_tflops).reduce(Tflops::max);
+    let datasheet_peak = setup.datasheet.as_ref().and_then(|sheet| sheet.peak(setup.kernel.precision));
+    let whole_gpu = setup.device.gpu.as_ref().filter(|gpu| !gpu.is_slice && gpu.memory_tbps.0 > 0.0);
+    let has_worked = |name: &str| run.failures.iter().all(|failure| failure.tile != name);
+    let swept = setup.kernel.tiles.iter().filter(|tile| has_worked(&tile.name)).map(|tile| tile.tokens);
+    Curve {
+        peak_tbps: whole_gpu.map(|gpu| gpu.memory_tbps).or(run.ceilings.map(|ceilings| ceilings.tbps)),
+        peak_tflops: observed_peak.or(datasheet_peak.or(run.ceilings).map(|peak| peak.tflops)),
+        cache: Some(setup.device.cache_bytes),
+        smallest_tile: match series.tiles {
+            TileChoice::Tuned => swept.min(),
+            TileChoice::Production => setup.kernel.production_tokens,
+        },
+        ..Curve::new(timings, setup.padded_parameters(), setup.kernel.precision)
+    }
+}
+
+fn r_star_by_round(run: &Measurement, series: Series, points: &[&Point]) -> Vec<f64> {
+    let rounds = 0..run.setup.config.rounds as usize;
+    let timings = rounds.map(|round| curve(run, series, points, |point| point.time_in_round(round)).usable());
+    timings.filter(|timings| !timings.is_empty()).map(|timings| Shape::fit(&timings).r_star).collect()
+}

@@ -1,0 +1,157 @@
+//! Least squares on ln t for  t(r, E) = t0 + g·r + E·w·(1 + (r/r*)^p)^(1/p).
+
+use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
+use nalgebra::{DMatrix, DVector, Dyn, Owned};
+
+use super::curve::Timing;
+use crate::spec::units::Micros;
+
+/// A fitted curve.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    /// The time to read one expert.
+    pub w: Micros,
+    pub r_star: f64,
+    pub p: f64,
+    pub t0: Micros,
+    pub g: Micros,
+}
+
+impl Shape {
+    pub fn time(&self, rows: f64, experts: f64) -> Micros {
+        self.t0 + self.g * rows + self.w * (experts * self.knee(rows))
+    }
+
+    /// The time per expert, in units of `w`.
+    fn knee(&self, rows: f64) -> f64 {
+        (1.0 + (rows / self.r_star).powf(self.p)).powf(1.0 / self.p)
+    }
+
+    pub fn relative_error(&self, timing: &Timing) -> f64 {
+        (self.time(timing.rows, timing.experts) / timing.time - 1.0).abs()
+    }
+
+    /// The best fit from several starts. `timings` must not be empty.
+    pub fn fit(timings: &[Timing]) -> Self {
+        let least = |value: fn(&Timing) -> f64| Micros(timings.iter().map(value).fold(f64::INFINITY, f64::min));
+        let (w, shortest) = (least(|t| t.time.0 / t.experts), least(|t| t.time.0));
+        let start = |r_star| Self { w, r_star, p: 2.0, t0: shortest * 0.1, g: shortest * 1e-4 };
+        let fits = [10.0, 30.0, 300.0].map(|r_star| Problem::new(timings, &start(r_star)).solve());
+        fits.into_iter()
+            .reduce(|best, next| if next.1 < best.1 { next } else { best })
+            .map_or(start(30.0), |best| best.0)
+    }
+
+    /// The fit to other timings that is nearest to this one.
+    pub fn refit(&self, timings: &[Timing]) -> Self {
+        Problem::new(timings, self).solve().0
+    }
+}
+
+const P_BOUNDS: (f64, f64) = (1.0, 8.0);
+const LN_R_STAR_BOUNDS: (f64, f64) = (0.0, 14.0);
+/// A bound is a stationary point of the mapping below, so a start is kept this far inside.
+const MARGIN: f64 = 0.01;
+
+/// The solver knows no bounds, so it works on x: w = eˣ, ln r* and p by a sine, t0 and g as squares.
+/// Times are in units of the first timing's, which makes the fit independent of the unit.
+struct Problem<'a> {
+    timings: &'a [Timing],
+    unit: Micros,
+    x: DVector<f64>,
+}
+
+/// The value within `bounds` that `x` stands for, and its derivative.
+fn bounded(x: f64, (low, high): (f64, f64)) -> (f64, f64) {
+    (low + (high - low) * (1.0 + x.sin()) / 2.0, (high - low) * x.cos() / 2.0)
+}
+
+fn unbounded(value: f64, (low, high): (f64, f64)) -> f64 {
+    (2.0 * (value - low) / (high - low) - 1.0).clamp(MARGIN - 1.0, 1.0 - MARGIN).asin()
+}
+
+impl<'a> Problem<'a> {
+    fn new(timings: &'a [Timing], start: &Shape) -> Self {
+        let unit = timings[0].time;
+        let mut x =
+            vec![(start.w / unit).ln(), unbounded(start.r_star.ln(), LN_R_STAR_BOUNDS), unbounded(start.p, P_BOUNDS)];
+        // With one expert count, overhead cannot be told from the experts' own time.
+        if timings.iter().any(|timing| timing.experts != timings[0].experts) {
+            x.extend([(start.t0 / unit).sqrt().max(MARGIN), (start.g / unit).sqrt().max(MARGIN / 10.0)]);
+        }
+        Self { timings, unit, x: x.into() }
+    }
+
+    fn shape(&self) -> Shape {
+        let overhead = |index| self.unit * self.x.get(index).map_or(0.0, |x: &f64| x * x);
+        Shape {
+            w: self.unit * self.x[0].exp(),
+            r_star: bounded(self.x[1], LN_R_STAR_BOUNDS).0.exp(),
+            p: bounded(self.x[2], P_BOUNDS).0,
+            t0: overhead(3),
+            g: overhead(4),
+        }
+    }
+
+    /// The fit and its cost.
+    fn solve(self) -> (Shape, f64) {
+        let (solved, report) = LevenbergMarquardt::new().with_tol(1e-10).with_scale_diag(false).minimize(self);
+        let cost = report.objective_function;
+        (solved.shape(), if cost.is_nan() { f64::INFINITY } else { cost })
+    }
+}
+
+impl LeastSquaresProblem<f64, Dyn, Dyn> for Problem<'_> {
+    type ResidualStorage = Owned<f64, Dyn>;
+    type JacobianStorage = Owned<f64, Dyn, Dyn>;
+    type ParameterStorage = Owned<f64, Dyn>;
+
+    fn set_params(&mut self, x: &DVector<f64>) {
+        self.x.copy_from(x);
+    }
+
+    fn params(&self) -> DVector<f64> {
+        self.x.clone()
+    }
+
+    fn residuals(&self) -> Option<DVector<f64>> {
+        let shape = self.shape();
+        let residuals = self.timings.iter().map(|t| (shape.time(t.rows, t.experts) / t.time).ln());
+        Some(DVector::from_iterator(self.timings.len(), residuals))
+    }
+
+    fn jacobian(&self) -> Option<DMatrix<f64>> {
+        let shape = self.shape();
+        let mut jacobian = DMatrix::zeros(self.timings.len(), self.x.len());
+        for (mut row, timing) in jacobian.row_iter_mut().zip(self.timings) {
+            let time = shape.time(timing.rows, timing.experts);
+            let ln_knee = shape.knee(timing.rows).ln();
+            let experts_share = shape.w * (timing.experts * ln_knee.exp()) / time;
+            let ln_ratio = (timing.rows / shape.r_star).ln();
+            let arithmetic_share = 1.0 / (1.0 + (-shape.p * ln_ratio).exp());
+            row[0] = experts_share;
+            row[1] = -experts_share * arithmetic_share * bounded(self.x[1], LN_R_STAR_BOUNDS).1;
+            row[2] = experts_share * (arithmetic_share * ln_ratio - ln_knee) / shape.p * bounded(self.x[2], P_BOUNDS).1;
+            if self.x.len() > 3 {
+                row[3] = 2.0 * self.x[3] * (self.unit / time);
+                row[4] = 2.0 * self.x[4] * (self.unit / time) * timing.rows;
+            }
+        }
+        Some(jacobian)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_jacobian_matches_finite_differences() {
+        let shape = Shape { w: Micros(3.0), r_star: 100.0, p: 2.5, t0: Micros(20.0), g: Micros(0.05) };
+        let timings = [(1.0, 2.0), (90.0, 8.0), (2000.0, 4.0)].map(|(r, e)| Timing::new(r, e, Micros(50.0)));
+        let mut problem = Problem::new(&timings, &shape);
+        let analytic = problem.jacobian().unwrap();
+        let numeric = levenberg_marquardt::differentiate_numerically(&mut problem).unwrap();
+        assert!((analytic - numeric).amax() < 1e-6);
+    }
+}

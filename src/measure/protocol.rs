@@ -1,0 +1,35 @@
+//! What the supervisor asks of a worker. Each request and each reply is one line of JSON.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::sampler::Pace;
+use crate::spec::hardware::DeviceId;
+use crate::spec::units::Micros;
+use crate::spec::workload::{Work, Workspace};
+
+/// The hidden subcommand that runs a worker.
+pub const WORKER_COMMAND: &str = "worker";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    CountGpus,
+    Describe(DeviceId),
+    Open(DeviceId, Workspace),
+    Verify { work: Work, random_cells: u32 },
+    Trial { work: Work, sample: Micros },
+    Sample { work: Work, pace: Pace },
+    Ceilings,
+}
+
+/// Marks a reply, since a kernel's `printf` writes to the same stream.
+const REPLY_MARK: &str = "rstar-reply ";
+
+pub fn reply_line(reply: &impl Serialize) -> serde_json::Result<String> {
+    Ok(format!("{REPLY_MARK}{}", serde_json::to_string(reply)?))
+}
+
+/// `None` for a line that is no reply.
+pub fn parse_reply<T: DeserializeOwned>(line: &str) -> Option<serde_json::Result<T>> {
+    line.split_once(REPLY_MARK).map(|(_, reply)| serde_json::from_str(reply))
+}

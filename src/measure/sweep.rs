@@ -1,0 +1,168 @@
+//! Carries out the schedule, and journals each step as it ends.
+
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::MeasureError;
+use super::grid::Grid;
+use super::points::gather;
+use super::schedule::{Schedule, Step};
+use super::supervisor::{Setback, Supervisor};
+use super::tenants::{self, Occupancy};
+use crate::device::DeviceError;
+use crate::record::journal::{Case, Entry, Journal, Visit};
+use crate::record::result::{Failure, Measurement, Moment};
+use crate::spec::hardware::DeviceId;
+use crate::spec::threshold::Rates;
+use crate::spec::units::Micros;
+
+const RANDOM_CELLS: u32 = 128;
+
+/// Hears how a sweep is going.
+pub trait Progress {
+    /// `step` starts now, with `left` planned for it and all after it.
+    fn starting(&mut self, step: &Step, left: Micros);
+    fn warn(&mut self, warning: &str);
+}
+
+pub struct Sweep<'a> {
+    grid: &'a Grid,
+    journal: Journal,
+    warnings: Vec<String>,
+}
+
+fn now_unix_s() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+impl<'a> Sweep<'a> {
+    /// The folder stays locked for as long as the sweep lives.
+    pub fn open(grid: &'a Grid, folder: &Path, resume: bool) -> Result<Self, MeasureError> {
+        let open = if resume { Journal::resume } else { Journal::create };
+        Ok(Self { grid, journal: open(folder, &grid.setup, now_unix_s())?, warnings: grid.warnings.clone() })
+    }
+
+    pub fn run(&mut self, id: DeviceId, progress: &mut dyn Progress) -> Result<(), MeasureError> {
+        if Schedule::new(self.grid, &self.journal.entries).remaining().is_empty() {
+            return Ok(());
+        }
+        self.look_for_tenants(Moment::Before, progress)?;
+        let grace = Duration::from_secs_f64(self.grid.setup.config.deadline_s);
+        let mut supervisor = Supervisor::new(id, self.grid.workspace(), grace);
+        while self.run_until_replanning(&mut supervisor, progress)? {}
+        drop(supervisor);
+        self.look_for_tenants(Moment::After, progress)
+    }
+
+    /// Runs steps until the tuning pass ends or a variant fails, either of which changes the rest.
+    /// Returns whether there was anything to do.
+    fn run_until_replanning(
+        &mut self,
+        supervisor: &mut Supervisor,
+        progress: &mut dyn Progress,
+    ) -> Result<bool, MeasureError> {
+        let schedule = Schedule::new(self.grid, &self.journal.entries);
+        let steps = schedule.remaining();
+        let trials = steps.iter().take_while(|step| matches!(step, Step::Trial(_))).count();
+        let mut left: Micros = steps.iter().map(|step| schedule.planned_time(step)).sum();
+        for step in if trials > 0 { &steps[..trials] } else { &steps } {
+            progress.starting(step, left);
+            left = left - schedule.planned_time(step);
+            let Some(entry) = self.carry_out(step, &schedule, supervisor)? else { continue };
+            let failure = if let Entry::Failure(failure) = &entry { Some(failure.to_string()) } else { None };
+            self.journal.append(entry)?;
+            if let Some(failure) = failure {
+                progress.warn(&failure);
+                return Ok(true);
+            }
+        }
+        Ok(trials > 0)
+    }
+
+    fn carry_out(
+        &self,
+        step: &Step,
+        schedule: &Schedule,
+        supervisor: &mut Supervisor,
+    ) -> Result<Option<Entry>, DeviceError> {
+        let mut sample =
+            |case| supervisor.sample(&self.grid.work(case), schedule.pace(step, case), schedule.planned_time(step));
+        let (case, outcome) = match step {
+            Step::Rest => {
+                thread::sleep(schedule.planned_time(step).duration());
+                return Ok(None);
+            }
+            &Step::Ceilings { round } => {
+                return Ok(supervisor.ceilings()?.map(|rates| Entry::Ceilings { round, rates }));
+            }
+            Step::Trial(case) => (case, self.try_out(case, supervisor).map(Some)),
+            Step::Heat(case) => (case, sample(case).map(|_| None)),
+            &Step::Visit { ref case, regime, round } => {
+                let at_s = now_unix_s() - self.journal.started_unix_s;
+                (
+                    case,
+                    sample(case)
+                        .map(|samples| Some(Entry::Visit(Visit { case: case.clone(), regime, round, at_s, samples }))),
+                )
+            }
+        };
+        outcome.or_else(|setback| match setback {
+            Setback::Fatal(error) => Err(error),
+            Setback::Variant(kind, detail) => {
+                let Case { gemm, experts, rows, tile } = case.clone();
+                let detail = format!("{detail} ({gemm} GEMM, {experts} experts of {rows} rows)");
+                Ok(Some(Entry::Failure(Failure { kernel: self.grid.setup.kernel.name.clone(), tile, kind, detail })))
+            }
+        })
+    }
+
+    fn try_out(&self, case: &Case, supervisor: &mut Supervisor) -> Result<Entry, Setback> {
+        let work = self.grid.work(case);
+        supervisor.verify(&work, RANDOM_CELLS)?;
+        let time_us = supervisor.trial(&work, Micros::from_millis(self.grid.setup.config.sample_ms))?;
+        Ok(Entry::Trial { case: case.clone(), time_us })
+    }
+
+    fn look_for_tenants(&mut self, moment: Moment, progress: &mut dyn Progress) -> Result<(), MeasureError> {
+        let Some(gpu) = &self.grid.setup.device.gpu else { return Ok(()) };
+        match tenants::look(&gpu.uuid, moment) {
+            Occupancy::Shared(tenant) => {
+                progress.warn(&format!("{tenant}, so no r* will be given"));
+                self.journal.append(Entry::Tenant(tenant))?;
+            }
+            Occupancy::Unknown if moment == Moment::Before => {
+                let warning = "NVML gives no readings for this GPU, so other users and throttling cannot be seen";
+                progress.warn(warning);
+                self.warnings.push(warning.into());
+            }
+            Occupancy::Unknown | Occupancy::Free => {}
+        }
+        Ok(())
+    }
+
+    pub fn measurement(&self) -> Measurement {
+        let started = UNIX_EPOCH + Duration::try_from_secs_f64(self.journal.started_unix_s).unwrap_or_default();
+        let mut measurement = Measurement {
+            started: humantime::format_rfc3339_seconds(started).to_string(),
+            duration_s: now_unix_s() - self.journal.started_unix_s,
+            setup: self.grid.setup.clone(),
+            ceilings: None,
+            tenants: Vec::new(),
+            failures: Vec::new(),
+            warnings: self.warnings.clone(),
+            points: gather(self.grid, &self.journal.entries),
+        };
+        for entry in &self.journal.entries {
+            match entry {
+                Entry::Ceilings { rates, .. } => {
+                    measurement.ceilings = measurement.ceilings.into_iter().chain([*rates]).reduce(Rates::max)
+                }
+                Entry::Failure(failure) => measurement.failures.push(failure.clone()),
+                Entry::Tenant(tenant) => measurement.tenants.push(tenant.clone()),
+                Entry::Trial { .. } | Entry::Visit(_) => {}
+            }
+        }
+        measurement
+    }
+}

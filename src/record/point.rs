@@ -1,0 +1,94 @@
+//! A measured point: one row count on one expert count, as the sum of its two GEMMs.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::config::Regime;
+use crate::spec::hardware::Sensors;
+use crate::spec::model::{Gemm, GemmShape};
+use crate::spec::units::{Bytes, Mhz, Micros};
+
+/// How a point's tile was chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TileChoice {
+    /// The fastest at that point.
+    Tuned,
+    /// Held at the token tile that production serves with.
+    Production,
+}
+
+/// The points that are fitted together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Series {
+    pub regime: Regime,
+    pub tiles: TileChoice,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    pub kernel: String,
+    #[serde(flatten)]
+    pub series: Series,
+    pub experts: u32,
+    /// The smallest EP size at which a device holds no more than `experts`.
+    pub ep: u32,
+    pub rows_per_expert: u32,
+    pub time_us: Micros,
+    pub gemms: Vec<GemmTiming>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GemmTiming {
+    pub gemm: Gemm,
+    /// Padding included.
+    pub shape: GemmShape,
+    pub tile: String,
+    pub weight_copies: u32,
+    /// The weights that are read before the same ones come round again.
+    pub rotated_bytes: Bytes,
+    /// The median of the rounds' medians.
+    pub time_us: Micros,
+    pub rounds: Vec<Round>,
+    /// Nanoseconds and count, over all samples, to three significant digits.
+    pub histogram_ns: Vec<(u64, u64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    pub at_s: f64,
+    /// The median of the samples, throttled ones included.
+    pub time_us: Micros,
+    pub samples: usize,
+    pub throttled_samples: usize,
+    pub launches_per_sample: u32,
+    pub timer_ratio: f64,
+    pub clock_mhz: Option<Mhz>,
+    #[serde(flatten)]
+    pub sensors: Sensors,
+}
+
+impl Point {
+    pub fn rounds(&self) -> impl Iterator<Item = &Round> {
+        self.gemms.iter().flat_map(|gemm| &gemm.rounds)
+    }
+
+    /// The time of both GEMMs in one round.
+    pub fn time_in_round(&self, round: usize) -> Option<Micros> {
+        self.gemms.iter().map(|gemm| gemm.rounds.get(round).map(|round| round.time_us)).sum()
+    }
+
+    pub fn highest_clock(&self) -> Option<Mhz> {
+        self.rounds().filter_map(|round| round.clock_mhz).reduce(Mhz::max)
+    }
+}
+
+impl fmt::Display for Series {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.tiles {
+            TileChoice::Tuned => write!(f, "{}, tuned tiles", self.regime),
+            TileChoice::Production => write!(f, "{}, production tile", self.regime),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! `result.json`.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::fit::Fit;
+use super::point::Point;
+use super::setup::Setup;
+use super::{StoreError, io_error};
+use crate::spec::threshold::Rates;
+use crate::spec::units::Bytes;
+
+pub const RESULT_FILE: &str = "result.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Measured,
+    Emulated,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunResult {
+    pub schema: u32,
+    pub origin: Origin,
+    /// The headline comes first.
+    pub fits: Vec<Fit>,
+    /// All-to-all fits. A single device has none.
+    pub links: Vec<serde_json::Value>,
+    #[serde(flatten)]
+    pub measurement: Measurement,
+}
+
+/// What a sweep found, before any fitting.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    /// RFC 3339, in UTC.
+    pub started: String,
+    pub duration_s: f64,
+    #[serde(flatten)]
+    pub setup: Setup,
+    /// The best read and FMA rates seen, on a device that has no datasheet.
+    pub ceilings: Option<Rates>,
+    pub tenants: Vec<Tenant>,
+    pub failures: Vec<Failure>,
+    pub warnings: Vec<String>,
+    pub points: Vec<Point>,
+}
+
+/// Use of the GPU that was seen while rstar held no context on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tenant {
+    pub seen: Moment,
+    pub memory_bytes: Option<Bytes>,
+    pub utilisation_percent: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Moment {
+    Before,
+    After,
+}
+
+/// A kernel variant that was taken out of the run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kernel: String,
+    pub tile: String,
+    pub kind: FailureKind,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    WrongOutput,
+    Fault,
+    Hang,
+}
+
+impl RunResult {
+    /// Writes beside the target and renames, so that a reader never sees half a result.
+    pub fn write(&self, folder: &Path) -> Result<PathBuf, StoreError> {
+        let path = folder.join(RESULT_FILE);
+        let partial = path.with_extension("json.partial");
+        let write = || -> io::Result<()> {
+            let mut file = File::create(&partial)?;
+            file.write_all((serde_json::to_string_pretty(self)? + "\n").as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&partial, &path)
+        };
+        write().map_err(io_error(&path))?;
+        Ok(path)
+    }
+}
+
+impl fmt::Display for FailureKind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::WrongOutput => "gave wrong output",
+            Self::Fault => "faulted",
+            Self::Hang => "hung",
+        })
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {} {}: {}", self.kernel, self.tile, self.kind, self.detail)
+    }
+}
+
+impl fmt::Display for Tenant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let moment = if self.seen == Moment::Before { "before" } else { "after" };
+        let memory = self.memory_bytes.map(|bytes| format!("{bytes} in use"));
+        let load = self.utilisation_percent.map(|percent| format!("{percent}% busy"));
+        let signs: Vec<_> = memory.into_iter().chain(load).collect();
+        write!(f, "the GPU had another user {moment} the run: {}", signs.join(", "))
+    }
+}

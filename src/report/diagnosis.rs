@@ -1,0 +1,49 @@
+//! `rstar doctor` in the terminal.
+
+use super::{list, text_table};
+use crate::record::diagnosis::{BuiltKernel, Check, DeviceDiagnosis, Diagnosis};
+use crate::record::setup::Build;
+
+pub fn render(diagnosis: &Diagnosis) -> String {
+    let mut sections = vec![build(&diagnosis.build, &diagnosis.built_in)];
+    sections.extend(diagnosis.devices.iter().map(device));
+    sections.extend(diagnosis.problems.iter().map(|problem| format!("Problem: {problem}")));
+    sections.join("\n\n")
+}
+
+fn build(build: &Build, kernels: &[BuiltKernel]) -> String {
+    let commit = build.commit.as_ref().map(|commit| format!(" ({commit})")).unwrap_or_default();
+    let Some((nvcc, deepgemm)) = build.nvcc.as_ref().zip(build.deepgemm.as_ref()) else {
+        return format!("rstar {}{commit}, built without GPU kernels; `make build` adds them", build.rstar);
+    };
+    let row = |kernel: &BuiltKernel| {
+        let (tiles, sms) = (list(kernel.tiles.iter().map(|tile| tile.name)), list(&kernel.sm_counts));
+        vec![kernel.kernel.into(), kernel.target.clone(), kernel.precision.to_string(), format!("{sms} SMs"), tiles]
+    };
+    format!(
+        "rstar {}{commit}, built with nvcc {nvcc} and DeepGEMM {deepgemm}\n{}",
+        build.rstar,
+        text_table(kernels.iter().map(row))
+    )
+}
+
+fn device(device: &DeviceDiagnosis) -> String {
+    let mut lines = vec![format!("{}: {}, {} of memory", device.id, device.hardware, device.hardware.memory_bytes)];
+    if let Some(gpu) = &device.hardware.gpu {
+        let driver = gpu.driver.as_deref().unwrap_or("of unknown version (NVML does not answer)");
+        let (major, minor) = gpu.compute_capability;
+        lines.push(format!(" driver {driver}, CUDA {}, compute capability {major}.{minor}", gpu.cuda));
+        lines.extend(gpu.is_slice.then(|| " a MIG slice: its rates are not compared with the whole GPU's".into()));
+    }
+    lines.extend(device.tenant.iter().map(|tenant| format!(" {tenant}; `rstar run` gives no r* until it is free")));
+    lines.extend((!device.checks.is_empty()).then(|| text_table(device.checks.iter().map(check))));
+    lines.join("\n")
+}
+
+fn check(check: &Check) -> Vec<String> {
+    let verdict = match check.failure {
+        None => "ok".into(),
+        Some(kind) => format!("FAILED, {kind}: {}", check.detail.as_deref().unwrap_or_default()),
+    };
+    vec![check.kernel.clone(), check.precision.to_string(), check.tile.clone(), verdict]
+}

@@ -1,0 +1,30 @@
+//! Records as text for people.
+
+pub mod diagnosis;
+pub mod preview;
+pub mod result;
+
+use comfy_table::{CellAlignment, Table, presets};
+
+use crate::record::setup::Setup;
+
+/// A table without rules. Columns from `first_number` on are right-aligned.
+fn table(rows: impl IntoIterator<Item = Vec<String>>, first_number: usize) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().skip(first_number).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt()
+}
+
+/// A table whose cells are all text.
+fn text_table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    table(rows, usize::MAX)
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn heading(Setup { device, model, kernel, config_name, .. }: &Setup) -> String {
+    format!("{device}\n{model}\n{} ({}), {}, config {config_name}", kernel.name, kernel.version, kernel.precision)
+}

@@ -1,0 +1,27 @@
+//! A dry run in the terminal.
+
+use std::time::Duration;
+
+use super::{heading, list, text_table};
+use crate::record::preview::{PlannedPoint, Preview};
+
+pub fn render(preview: &Preview) -> String {
+    let setup = &preview.setup;
+    let row = |same: &[PlannedPoint]| {
+        let rows = list(same.iter().map(|point| point.rows_per_expert));
+        vec![same[0].ep.to_string(), same[0].experts.to_string(), list(same[0].weight_copies), rows]
+    };
+    let header = ["EP", "experts", "weight copies", "rows per expert"].map(String::from).to_vec();
+    let points =
+        text_table([header].into_iter().chain(preview.points.chunk_by(|a, b| a.experts == b.experts).map(row)));
+    let series: Vec<_> = preview.series.iter().map(ToString::to_string).collect();
+    let expected = humantime::format_duration(Duration::from_secs(preview.expected_s.ceil() as u64));
+    let totals = [
+        ("Points", format!("{}, each two GEMMs in {} rounds", preview.points.len(), setup.config.rounds)),
+        ("Fits", series.join("; ")),
+        ("Tiles", list(setup.kernel.tiles.iter().map(|tile| &tile.name))),
+        ("Memory", format!("{} of {}", preview.memory_bytes, setup.device.memory_bytes)),
+        ("Expected time", format!("about {expected} (an estimate; steady points stop early)")),
+    ];
+    format!("{}\n\n{points}\n\n{}", heading(setup), text_table(totals.map(|(name, value)| vec![name.into(), value])))
+}

@@ -1,0 +1,152 @@
+//! Datasheet figures for the GPUs that rstar knows by name.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::hardware::{GpuDetails, Hardware};
+use super::input::{InputError, parse_toml, read_text};
+use super::precision::Precision;
+use super::threshold::Rates;
+use super::units::{Bytes, Mhz, Tbps, Tflops};
+
+/// One GPU's datasheet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Datasheet {
+    pub(crate) name: String,
+    pub(crate) compute_capability: (u32, u32),
+    pub(crate) bf16_tflops: Tflops,
+    pub(crate) fp8_tflops: Option<Tflops>,
+    pub(crate) fp4_tflops: Option<Tflops>,
+    pub(crate) fp8_flop_per_clock_per_sm: Option<f64>,
+    pub(crate) tbps: Tbps,
+    pub(crate) memory_gb: f64,
+    pub(crate) l2_mb: f64,
+    pub(crate) sms: u32,
+    pub(crate) nvlink_gbps: Option<f64>,
+    #[serde(default)]
+    pub(crate) unconfirmed: Vec<String>,
+}
+
+impl Datasheet {
+    /// The peak rates at `precision`, if the GPU has it.
+    pub fn peak(&self, precision: Precision) -> Option<Rates> {
+        let tflops = match precision {
+            // Mixed operands run at the rate of the wider one.
+            Precision::Fp4Fp8 | Precision::Fp8 => self.fp8_tflops,
+            Precision::Fp4 | Precision::Nvfp4 => self.fp4_tflops,
+            Precision::Bf16 => Some(self.bf16_tflops),
+            Precision::F32 => None,
+        };
+        Some(Rates { tbps: self.tbps, tflops: tflops? })
+    }
+
+    /// The arithmetic peak of `sms` SMs running at `clock`.
+    pub(crate) fn tflops_at(&self, precision: Precision, sms: u32, clock: Mhz) -> Option<Tflops> {
+        let per_clock = self.fp8_flop_per_clock_per_sm? * (self.peak(precision)?.tflops / self.fp8_tflops?);
+        Some(Tflops(per_clock * f64::from(sms) * clock.0 / 1e6))
+    }
+
+    /// The GPU as its driver would describe it, for planning a sweep where there is none.
+    pub(crate) fn as_hardware(&self) -> Hardware {
+        Hardware {
+            name: self.name.clone(),
+            processors: self.sms,
+            cache_bytes: Bytes((self.l2_mb * 1e6) as u64),
+            memory_bytes: Bytes((self.memory_gb * 1e9) as u64),
+            gpu: Some(GpuDetails {
+                compute_capability: self.compute_capability,
+                memory_tbps: self.tbps,
+                ..GpuDetails::default()
+            }),
+        }
+    }
+
+    fn validate(&self) -> Result<(), InputError> {
+        let figures = [
+            ("bf16_tflops", Some(self.bf16_tflops.0)),
+            ("fp8_tflops", self.fp8_tflops.map(|rate| rate.0)),
+            ("fp4_tflops", self.fp4_tflops.map(|rate| rate.0)),
+            ("fp8_flop_per_clock_per_sm", self.fp8_flop_per_clock_per_sm),
+            ("tbps", Some(self.tbps.0)),
+            ("memory_gb", Some(self.memory_gb)),
+            ("l2_mb", Some(self.l2_mb)),
+            ("sms", Some(self.sms.into())),
+            ("nvlink_gbps", self.nvlink_gbps),
+        ];
+        match figures.into_iter().find(|(_, figure)| figure.is_some_and(|figure| !(1e-6..=1e6).contains(&figure))) {
+            Some((key, _)) => Err(InputError(format!("`{key}` must be positive and at most a million"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Datasheets by key, such as `b200`.
+#[derive(Clone, Debug)]
+pub struct Catalogue(BTreeMap<String, Datasheet>);
+
+impl Catalogue {
+    /// The built-in catalogue, with the entries of the file at `overrides` added or put in their place.
+    pub fn load(overrides: Option<&Path>) -> Result<Self, InputError> {
+        let mut gpus = parse(include_str!("gpus.toml"))?;
+        if let Some(path) = overrides {
+            let own = parse(&read_text(path)?).map_err(|error| error.within(path.display()))?;
+            gpus.retain(|_, built_in| own.values().all(|gpu| gpu.name != built_in.name));
+            gpus.extend(own);
+        }
+        Ok(Self(gpus))
+    }
+
+    /// The GPU with this key.
+    pub fn get(&self, key: &str) -> Result<&Datasheet, InputError> {
+        let found = self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(key));
+        found.map(|(_, gpu)| gpu).ok_or_else(|| InputError::unknown("GPU", key, self.0.keys().map(String::as_str)))
+    }
+
+    /// The GPU that the driver calls `name`. The match is exact, because "GB200" contains "B200".
+    pub fn by_driver_name(&self, name: &str) -> Option<&Datasheet> {
+        self.0.values().find(|gpu| gpu.name == name)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Datasheet> {
+        self.0.values()
+    }
+}
+
+fn parse(text: &str) -> Result<BTreeMap<String, Datasheet>, InputError> {
+    let gpus: BTreeMap<String, Datasheet> = parse_toml(text)?;
+    for (key, gpu) in &gpus {
+        gpu.validate().map_err(|error| error.within(format!("[{key}]")))?;
+    }
+    Ok(gpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_match_exactly() {
+        let catalogue = Catalogue::load(None).unwrap();
+        assert_eq!(catalogue.by_driver_name("NVIDIA GB200").unwrap().sms, 152);
+        assert_eq!(catalogue.by_driver_name("NVIDIA H20").unwrap().sms, 78);
+        assert_eq!(catalogue.by_driver_name("NVIDIA H200").unwrap().sms, 132);
+        assert!(catalogue.by_driver_name("NVIDIA H100 80GB HBM3 MIG 3g.40gb").is_none());
+    }
+
+    #[test]
+    fn a_users_entry_replaces_the_one_of_the_same_name() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let entry = "[mine]\nname = 'NVIDIA B200'\ncompute_capability = [10, 0]\nbf16_tflops = 1\nmemory_gb = 1\n\
+                     l2_mb = 1\nsms = 148\ntbps = ";
+        std::fs::write(&file, format!("{entry}7.67")).unwrap();
+        let catalogue = Catalogue::load(Some(file.path())).unwrap();
+        assert_eq!(catalogue.by_driver_name("NVIDIA B200").unwrap().tbps, Tbps(7.67));
+
+        std::fs::write(&file, format!("{entry}nan")).unwrap();
+        assert!(Catalogue::load(Some(file.path())).unwrap_err().to_string().contains("[mine]: `tbps`"));
+    }
+}

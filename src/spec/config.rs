@@ -1,0 +1,235 @@
+//! Bench configs: which points to visit, and for how long.
+
+use std::fmt::{self, Display};
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::input::{InputError, parse_toml, read_text};
+
+const BUILT_IN: [(&str, &str); 4] = [
+    ("quick", include_str!("../../bench-configs/quick.toml")),
+    ("standard", include_str!("../../bench-configs/standard.toml")),
+    ("full", include_str!("../../bench-configs/full.toml")),
+    ("emulated", include_str!("../../bench-configs/emulated.toml")),
+];
+
+const LONGEST_LIST: usize = 128;
+
+/// A config file. It has a sweep for each kind of device, since their thresholds are an order of magnitude apart.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ConfigFile {
+    gpu: Option<Sweep>,
+    cpu: Option<Sweep>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Regime {
+    /// Heated first, and kept busy
+    Sustained,
+    /// Rested first, and idle between samples
+    Burst,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExpertSize {
+    pub hidden: u32,
+    pub intermediate: u32,
+}
+
+/// `docs/configs.md` describes each key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Sweep {
+    pub rows: Vec<u32>,
+    pub ep: Vec<u32>,
+    pub experts: Vec<u32>,
+    pub expert_size: Option<ExpertSize>,
+    pub token_tiles: Vec<u32>,
+    pub production_tile: bool,
+    pub regimes: Vec<Regime>,
+    pub rounds: u32,
+    pub heat_ms: f64,
+    pub settle_ms: f64,
+    pub point_ms: f64,
+    pub sample_ms: f64,
+    pub idle_ms: f64,
+    pub deadline_s: f64,
+    pub rotate: bool,
+    pub decode_tokens: u32,
+    pub seed: u64,
+}
+
+impl Default for Sweep {
+    fn default() -> Self {
+        Self {
+            rows: Vec::new(),
+            ep: Vec::new(),
+            experts: Vec::new(),
+            expert_size: None,
+            token_tiles: Vec::new(),
+            production_tile: false,
+            regimes: vec![Regime::Sustained],
+            rounds: 3,
+            heat_ms: 3000.0,
+            settle_ms: 100.0,
+            point_ms: 50.0,
+            sample_ms: 2.0,
+            idle_ms: 20.0,
+            deadline_s: 30.0,
+            rotate: true,
+            decode_tokens: 256,
+            seed: 1,
+        }
+    }
+}
+
+pub struct Config {
+    /// A built-in name, or a file's stem.
+    pub name: String,
+    source: String,
+    file: ConfigFile,
+}
+
+impl Config {
+    /// A built-in config by name, or a TOML file by its path.
+    pub fn find(name_or_path: &str) -> Result<Self, InputError> {
+        let path = Path::new(name_or_path);
+        let text = match BUILT_IN.iter().find(|(name, _)| *name == name_or_path) {
+            Some((_, text)) => (*text).to_owned(),
+            None if path.exists() || path.extension().is_some() => read_text(path)?,
+            None => {
+                let names = BUILT_IN.map(|(name, _)| name).into_iter().chain(["the path of a TOML file"]);
+                return Err(InputError::unknown("config", name_or_path, names));
+            }
+        };
+        let file = parse(&text).map_err(|error| error.within(name_or_path))?;
+        let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { name, source: name_or_path.to_owned(), file })
+    }
+
+    pub fn sweep(&self, is_gpu: bool) -> Result<Sweep, InputError> {
+        let (table, sweep) = if is_gpu { ("gpu", &self.file.gpu) } else { ("cpu", &self.file.cpu) };
+        let missing = || InputError(format!("{} has no [{table}] table; add one, or change --device", self.source));
+        sweep.clone().ok_or_else(missing)
+    }
+}
+
+fn parse(text: &str) -> Result<ConfigFile, InputError> {
+    let mut file: ConfigFile = parse_toml(text)?;
+    for (table, sweep) in [("[gpu]", &mut file.gpu), ("[cpu]", &mut file.cpu)] {
+        if let Some(sweep) = sweep {
+            sweep.validate().map_err(|error| error.within(table))?;
+            sweep.rows.sort_unstable();
+        }
+    }
+    Ok(file)
+}
+
+impl Sweep {
+    fn validate(&self) -> Result<(), InputError> {
+        if self.rows.is_empty() {
+            return Err(InputError("`rows` is missing or empty; list the rows per expert to sweep".into()));
+        }
+        if self.ep.is_empty() == self.experts.is_empty() {
+            return Err(InputError("give exactly one of `ep` (EP sizes) and `experts` (experts per device)".into()));
+        }
+        if self.regimes.is_empty() {
+            return Err(InputError("`regimes` is empty; list \"sustained\", \"burst\" or both".into()));
+        }
+        each_once("regimes", &self.regimes)?;
+        for (key, list, largest) in [
+            ("rows", &self.rows, 1 << 18),
+            ("ep", &self.ep, 4096),
+            ("experts", &self.experts, 4096),
+            ("token_tiles", &self.token_tiles, 256),
+        ] {
+            each_once(key, list)?;
+            list.iter().try_for_each(|&value| within(key, value, 1..=largest))?;
+        }
+        if let Some(size) = self.expert_size {
+            within("expert_size.hidden", size.hidden, 1..=1 << 20)?;
+            within("expert_size.intermediate", size.intermediate, 1..=1 << 20)?;
+        }
+        within("rounds", self.rounds, 1..=100)?;
+        within("decode_tokens", self.decode_tokens, 1..=1 << 20)?;
+        within("heat_ms", self.heat_ms, 0.0..=600_000.0)?;
+        within("settle_ms", self.settle_ms, 0.0..=60_000.0)?;
+        within("point_ms", self.point_ms, 1.0..=60_000.0)?;
+        // Events resolve about 1 µs, which must stay under 0.5% of a sample.
+        within("sample_ms", self.sample_ms, 0.25..=100.0)?;
+        within("idle_ms", self.idle_ms, 1.0..=10_000.0)?;
+        within("deadline_s", self.deadline_s, 1.0..=3600.0)
+    }
+}
+
+fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<(), InputError> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(InputError(format!("`{key}` has {value}; it must be from {} to {}", range.start(), range.end())))
+}
+
+fn each_once<T: PartialEq + Display>(key: &str, list: &[T]) -> Result<(), InputError> {
+    if list.len() > LONGEST_LIST {
+        return Err(InputError(format!("`{key}` has {} values; the most is {LONGEST_LIST}", list.len())));
+    }
+    match list.iter().enumerate().find(|(index, value)| list[..*index].contains(value)) {
+        Some((_, value)) => Err(InputError(format!("`{key}` lists {value} twice; remove one"))),
+        None => Ok(()),
+    }
+}
+
+impl Display for Regime {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Sustained => "sustained",
+            Self::Burst => "burst",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error_of(extra: &str) -> String {
+        parse(&format!("[gpu]\nep = [4]\n{extra}")).err().expect("the config is refused").to_string()
+    }
+
+    #[test]
+    fn built_in_configs_cover_both_devices() {
+        for (name, _) in BUILT_IN {
+            let config = Config::find(name).unwrap();
+            for is_gpu in [true, false] {
+                assert!(config.sweep(is_gpu).unwrap().rows.len() >= 6, "{name}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_mistyped_key_gets_its_line_and_the_nearest() {
+        let error = error_of("rows = [1]\nruonds = 3");
+        assert!(error.contains("line 4") && error.contains("did you mean `rounds`?"), "{error}");
+    }
+
+    #[test]
+    fn bad_values_name_their_key() {
+        for (text, expected) in [
+            ("", "`rows` is missing"),
+            ("rows = [0]", "`rows` has 0"),
+            ("rows = [2, 2]", "`rows` lists 2 twice"),
+            ("rows = [1]\nexperts = [2]", "exactly one of"),
+            ("rows = [1]\npoint_ms = nan", "`point_ms` has NaN"),
+            ("rows = [1]\nsample_ms = 0.01", "`sample_ms` has 0.01"),
+            ("rows = [1]\nregimes = []", "`regimes` is empty"),
+        ] {
+            let error = error_of(text);
+            assert!(error.starts_with("[gpu]: ") && error.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What a device says about itself, and the kernels that it offers.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::input::InputError;
+use super::model::GemmShape;
+use super::precision::Precision;
+use super::units::{Bytes, Mhz, Tbps};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceId {
+    Cpu,
+    Cuda(u32),
+}
+
+/// The value of `--device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(Option<u32>),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        let unknown = || InputError::unknown("device", text, ["auto", "cpu", "cuda", "cuda:N"]);
+        match text.to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(None)),
+            other => {
+                let index = other.strip_prefix("cuda:").and_then(|index| index.parse().ok());
+                index.map(|index| Self::Cuda(Some(index))).ok_or_else(unknown)
+            }
+        }
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub name: String,
+    /// SMs of a GPU, threads of a CPU.
+    pub processors: u32,
+    /// The last cache before memory: a GPU's L2, or all of a CPU's L3.
+    pub cache_bytes: Bytes,
+    pub memory_bytes: Bytes,
+    /// `None` for the CPU.
+    pub gpu: Option<GpuDetails>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuDetails {
+    pub uuid: String,
+    pub compute_capability: (u32, u32),
+    pub max_clock_mhz: Mhz,
+    /// From the memory clock and the bus width.
+    pub memory_tbps: Tbps,
+    /// The newest CUDA release that the driver runs, such as `13.0`.
+    pub cuda: String,
+    pub driver: Option<String>,
+    pub power_limit_w: Option<f64>,
+    /// A MIG slice, whose rates are not those of the whole GPU.
+    pub is_slice: bool,
+    pub is_emulated: bool,
+}
+
+impl Hardware {
+    pub fn is_emulated(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.is_emulated)
+    }
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let emulated = if self.is_emulated() { "emulated " } else { "" };
+        let processors = if self.gpu.is_some() { "SMs" } else { "threads" };
+        write!(f, "{emulated}{} ({} {processors}, {} cache)", self.name, self.processors, self.cache_bytes)
+    }
+}
+
+/// One GEMM implementation at one precision, with its variants.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub name: String,
+    pub version: String,
+    pub precision: Precision,
+    pub tiles: Vec<Tile>,
+    /// The token tile that the kernel's makers serve with.
+    pub production_tokens: Option<u32>,
+    /// N and K are padded to multiples of these.
+    pub shape_multiple: GemmShape,
+    pub largest_k: u32,
+    /// Whether N and K are compiled in rather than passed at run time.
+    pub compiled_shape: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tile {
+    pub name: String,
+    /// Each expert's rows are padded to a multiple of this.
+    pub tokens: u32,
+}
+
+/// What NVML said while a sample ran. Any field may be refused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sensors {
+    pub power_w: Option<f64>,
+    pub temperature_c: Option<u32>,
+    pub throttle_reasons: Vec<String>,
+}

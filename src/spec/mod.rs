@@ -1,0 +1,12 @@
+//! What is asked: the model, the precision, the hardware and the sweep.
+
+pub mod catalogue;
+pub mod config;
+pub mod hardware;
+pub mod input;
+pub mod model;
+mod model_file;
+pub mod precision;
+pub mod threshold;
+pub mod units;
+pub mod workload;

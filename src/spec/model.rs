@@ -1,0 +1,123 @@
+//! The shape of a mixture-of-experts layer, and the two GEMMs that an expert runs.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::input::InputError;
+use super::model_file;
+
+pub const DEFAULT_MODEL: &str = "deepseek-v4.1-flash";
+
+/// Name, routed experts, experts per token, hidden size and intermediate size, from each publisher's `config.json`.
+const BUILT_IN: [(&str, u32, u32, u32, u32); 6] = [
+    (DEFAULT_MODEL, 384, 6, 5120, 2304),
+    ("deepseek-v3", 256, 8, 7168, 2048),
+    ("qwen3-235b", 128, 8, 4096, 1536),
+    ("kimi-k2", 384, 8, 7168, 2048),
+    ("gpt-oss-120b", 128, 4, 2880, 2880),
+    ("mixtral-8x7b", 8, 2, 4096, 14336),
+];
+
+/// One MoE layer's routed experts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Model {
+    /// A built-in name, or the `model_type` of a `config.json`.
+    pub name: String,
+    /// Routed experts in the layer.
+    pub experts: u32,
+    /// Experts that each token visits.
+    pub top_k: u32,
+    /// The width of an expert's input and output.
+    pub hidden: u32,
+    /// The width inside an expert.
+    pub intermediate: u32,
+    /// 3 for a gated expert (gate, up, down), 2 without a gate.
+    pub matrices: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gemm {
+    GateUp,
+    Down,
+}
+
+/// One expert's weight matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GemmShape {
+    /// Output columns.
+    pub n: u32,
+    /// The length of each dot product.
+    pub k: u32,
+}
+
+impl Model {
+    /// A built-in model by name, or a Hugging Face `config.json` by its path or its folder's.
+    pub fn find(name_or_path: &str) -> Result<Self, InputError> {
+        let built_in = BUILT_IN.into_iter().find(|model| model.0.eq_ignore_ascii_case(name_or_path));
+        let path = Path::new(name_or_path);
+        match built_in {
+            Some((name, experts, top_k, hidden, intermediate)) => {
+                Ok(Self { name: name.to_owned(), experts, top_k, hidden, intermediate, matrices: 3 })
+            }
+            None if path.is_dir() => model_file::read(&path.join("config.json")),
+            None if path.exists() || name_or_path.ends_with(".json") => model_file::read(path),
+            None => {
+                let names = BUILT_IN.map(|model| model.0).into_iter().chain(["the path of a config.json"]);
+                Err(InputError::unknown("model", name_or_path, names))
+            }
+        }
+    }
+
+    /// Weights in one expert.
+    pub fn parameters(&self) -> f64 {
+        Gemm::BOTH.map(|gemm| self.shape(gemm).weights() as f64).iter().sum()
+    }
+
+    pub(crate) fn shape(&self, gemm: Gemm) -> GemmShape {
+        match gemm {
+            Gemm::GateUp => GemmShape { n: (self.matrices - 1) * self.intermediate, k: self.hidden },
+            Gemm::Down => GemmShape { n: self.hidden, k: self.intermediate },
+        }
+    }
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, experts, top_k, hidden, intermediate, matrices } = self;
+        let gate = if *matrices == 2 { ", no gate" } else { "" };
+        write!(f, "{name}: {experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}{gate}")
+    }
+}
+
+impl Gemm {
+    pub const BOTH: [Self; 2] = [Self::GateUp, Self::Down];
+}
+
+impl fmt::Display for Gemm {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::GateUp => "gate-and-up",
+            Self::Down => "down",
+        })
+    }
+}
+
+impl GemmShape {
+    pub fn weights(self) -> u64 {
+        u64::from(self.n) * u64::from(self.k)
+    }
+
+    pub fn padded_to(self, multiple: Self) -> Self {
+        Self { n: self.n.next_multiple_of(multiple.n), k: self.k.next_multiple_of(multiple.k) }
+    }
+}
+
+impl fmt::Display for GemmShape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}×{}", self.n, self.k)
+    }
+}

@@ -1,0 +1,157 @@
+//! Time, sizes and rates as distinct types. Each is stored as a bare number in the unit that it names.
+
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, Div, Mul, Sub};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! quantity {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+        pub struct $name(pub f64);
+
+        impl Add for $name {
+            type Output = Self;
+            fn add(self, other: Self) -> Self {
+                Self(self.0 + other.0)
+            }
+        }
+
+        impl Sub for $name {
+            type Output = Self;
+            fn sub(self, other: Self) -> Self {
+                Self(self.0 - other.0)
+            }
+        }
+
+        impl Sum for $name {
+            fn sum<I: Iterator<Item = Self>>(items: I) -> Self {
+                items.fold(Self(0.0), Add::add)
+            }
+        }
+
+        impl Mul<f64> for $name {
+            type Output = Self;
+            fn mul(self, factor: f64) -> Self {
+                Self(self.0 * factor)
+            }
+        }
+
+        impl Div for $name {
+            type Output = f64;
+            fn div(self, other: Self) -> f64 {
+                self.0 / other.0
+            }
+        }
+
+        impl $name {
+            /// The larger of the two.
+            #[must_use]
+            pub fn max(self, other: Self) -> Self {
+                Self(self.0.max(other.0))
+            }
+        }
+    };
+}
+
+quantity!(
+    /// A time in microseconds.
+    Micros
+);
+quantity!(
+    /// A bandwidth in 10¹² bytes a second.
+    Tbps
+);
+quantity!(
+    /// An arithmetic rate in 10¹² floating-point operations a second.
+    Tflops
+);
+quantity!(
+    /// A clock rate in megahertz.
+    Mhz
+);
+
+/// A size in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Bytes(pub u64);
+
+impl Micros {
+    pub(crate) fn from_millis(millis: f64) -> Self {
+        Self(millis * 1e3)
+    }
+
+    pub(crate) fn duration(self) -> Duration {
+        Duration::try_from_secs_f64(self.0.max(0.0) / 1e6).unwrap_or(Duration::MAX)
+    }
+}
+
+impl From<Duration> for Micros {
+    fn from(duration: Duration) -> Self {
+        Self(duration.as_secs_f64() * 1e6)
+    }
+}
+
+impl Tbps {
+    /// The rate of moving `bytes` in `time`.
+    pub fn of(bytes: f64, time: Micros) -> Self {
+        Self(bytes / time.0 / 1e6)
+    }
+
+    /// The time that `bytes` take at this rate.
+    pub fn time_for(self, bytes: f64) -> Micros {
+        Micros(bytes / self.0 / 1e6)
+    }
+}
+
+impl Tflops {
+    /// The rate of doing `operations` in `time`.
+    pub fn of(operations: f64, time: Micros) -> Self {
+        Self(operations / time.0 / 1e6)
+    }
+
+    /// The time that `operations` take at this rate.
+    pub fn time_for(self, operations: f64) -> Micros {
+        Micros(operations / self.0 / 1e6)
+    }
+}
+
+/// At least three significant digits, and never an exponent.
+pub(crate) fn rounded(value: f64) -> String {
+    let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) };
+    format!("{value:.*}", decimals as usize)
+}
+
+impl fmt::Display for Micros {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:.1} µs", self.0)
+    }
+}
+
+impl fmt::Display for Tbps {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.0 < 0.5 { write!(f, "{} GB/s", rounded(self.0 * 1e3)) } else { write!(f, "{} TB/s", rounded(self.0)) }
+    }
+}
+
+impl fmt::Display for Tflops {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} TFLOP/s", rounded(self.0))
+    }
+}
+
+impl fmt::Display for Mhz {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} MHz", rounded(self.0))
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let bytes = self.0 as f64;
+        let (scale, unit) = if bytes >= 1e9 { (1e9, "GB") } else { (1e6, "MB") };
+        write!(f, "{} {unit}", rounded(bytes / scale))
+    }
+}

@@ -1,0 +1,96 @@
+//! What a device is asked to hold and to run.
+
+use serde::{Deserialize, Serialize};
+
+use super::hardware::Tile;
+use super::model::GemmShape;
+use super::precision::Precision;
+use super::units::Bytes;
+
+/// One grouped GEMM.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub shape: GemmShape,
+    /// The rows of each expert; an expert may have none.
+    pub rows: Vec<u32>,
+    pub tile: Tile,
+    /// Successive launches take their weights from this many copies in turn.
+    pub copies: u32,
+}
+
+impl Work {
+    pub fn experts(&self) -> u32 {
+        self.rows.len() as u32
+    }
+
+    /// Where the rows of `expert` start, once those before it are padded to whole tiles.
+    pub fn first_row(&self, expert: u32) -> u64 {
+        self.rows[..expert as usize].iter().map(|rows| u64::from(rows.next_multiple_of(self.tile.tokens))).sum()
+    }
+
+    pub fn padded_rows(&self) -> u64 {
+        self.first_row(self.experts())
+    }
+}
+
+/// One element of a grouped GEMM's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cell {
+    pub expert: u32,
+    pub row: u32,
+    pub column: u32,
+}
+
+/// Buffers large enough for every [`Work`] of a run, filled once before any timing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub precision: Precision,
+    pub seed: u64,
+    pub pools: Vec<WeightPool>,
+    pub rows: u64,
+    pub inputs: u64,
+    pub outputs: u64,
+}
+
+/// Experts of one shape, end to end. Copy c of a launch over E experts is experts c·E to (c + 1)·E.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WeightPool {
+    pub shape: GemmShape,
+    pub experts: u64,
+    /// The values repeat after this many experts.
+    pub distinct_experts: u64,
+}
+
+impl Workspace {
+    pub fn holding(precision: Precision, seed: u64, works: impl IntoIterator<Item = Work>) -> Self {
+        let mut space = Self { precision, seed, pools: Vec::new(), rows: 0, inputs: 0, outputs: 0 };
+        for work in works {
+            let (rows, experts) = (work.padded_rows(), u64::from(work.experts()));
+            space.rows = space.rows.max(rows);
+            space.inputs = space.inputs.max(rows * u64::from(work.shape.k));
+            space.outputs = space.outputs.max(rows * u64::from(work.shape.n));
+            let index = space.pool_index(work.shape).unwrap_or_else(|| {
+                space.pools.push(WeightPool { shape: work.shape, experts: 0, distinct_experts: 0 });
+                space.pools.len() - 1
+            });
+            let pool = &mut space.pools[index];
+            pool.experts = pool.experts.max(experts * u64::from(work.copies));
+            pool.distinct_experts = pool.distinct_experts.max(experts);
+        }
+        space
+    }
+
+    pub fn pool_index(&self, shape: GemmShape) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.shape == shape)
+    }
+
+    /// The device memory needed, with room for scales and row tables.
+    pub fn bytes(&self) -> Bytes {
+        const SCALES_AND_TABLES: f64 = 1.04;
+        let weights: f64 = self.pools.iter().map(|pool| pool.experts as f64 * pool.shape.weights() as f64).sum();
+        let bytes = weights * self.precision.bytes_per_weight()
+            + self.inputs as f64 * self.precision.bytes_per_input()
+            + self.outputs as f64 * self.precision.bytes_per_output();
+        Bytes((bytes * SCALES_AND_TABLES) as u64)
+    }
+}
