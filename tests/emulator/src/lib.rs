@@ -1,0 +1,23 @@
+//! A stand-in for `libcuda.so` and `libnvidia-ml.so.1` that runs PTX on the CPU, against a virtual clock.
+//!
+//! Each layer uses only those below it:
+//!
+//! | Layer | Job |
+//! | --- | --- |
+//! | [`abi`] | The exported C functions: pointers in, status codes out |
+//! | [`driver`] | A context: modules, streams, events, graphs, and the driver's argument checks |
+//! | `gpu` | What work costs: the L2 cache, the clock, and the reuse of counted launches |
+//! | `sm` | The interpreter: warps, barriers, tensor copies and tensor cores |
+//! | `ptx`, `memory`, [`tensor_map`] | What the interpreter reads: decoded kernels, device memory, descriptors |
+//!
+//! `docs/emulator.md` is the manual.
+
+pub mod abi;
+pub mod config;
+pub mod driver;
+pub mod error;
+mod gpu;
+mod memory;
+mod ptx;
+mod sm;
+pub mod tensor_map;

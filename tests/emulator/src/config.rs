@@ -1,0 +1,216 @@
+//! The machine to emulate, read from the `RSTAR_EMULATOR_*` variables that `scripts/emulate` sets.
+
+use std::str::FromStr;
+
+use crate::error::{Result, ensure, error};
+
+pub const L2_BYTES: u64 = 4 << 20;
+/// The shared memory of one block, with and without opting in.
+pub const SHARED_BYTES_OPT_IN: u32 = 227 << 10;
+pub const SHARED_BYTES_DEFAULT: u32 = 48 << 10;
+/// Narrow, so that a slow planted bandwidth still gives a memory clock of many digits.
+pub const BUS_WIDTH_BITS: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Model {
+    B200,
+    H100,
+}
+
+impl Model {
+    /// The compute capability, as in `sm_100`.
+    pub fn architecture(self) -> u32 {
+        match self {
+            Self::B200 => 100,
+            Self::H100 => 90,
+        }
+    }
+
+    fn fp8_flops_per_sm_cycle(self) -> f64 {
+        match self {
+            Self::B200 => 16384.0,
+            Self::H100 => 8192.0,
+        }
+    }
+}
+
+/// Which asynchronous work finishes first, once no warp can go on without some.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// The oldest tensor copy, then the oldest tensor-core operation.
+    CopiesFirst,
+    /// The oldest tensor-core operation, then the oldest tensor copy.
+    MathFirst,
+    /// The newest tensor copy first; warps also take their turns from last to first.
+    Reversed,
+}
+
+/// A planted defect. The text of a kernel fault is matched against entry names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Swizzle,
+    DescriptorOffsets,
+    ScaleColumn,
+    Kernel(KernelFault, String),
+    Tenant,
+    Throttle,
+    NvmlRefuses,
+    NoNvml,
+    Timer,
+    BrokenDriver,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KernelFault {
+    WrongOutput,
+    Crash,
+    Hang,
+    ReplayCrash,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub model: Model,
+    pub name: String,
+    pub gpus: usize,
+    pub sms: u32,
+    pub bytes_per_second: f64,
+    pub flops_per_second: f64,
+    pub launch_ns: f64,
+    pub memory_bytes: u64,
+    /// As `cuDriverGetVersion` gives it: 13000 is CUDA 13.0.
+    pub driver_version: u32,
+    pub order: Order,
+    pub faults: Vec<Fault>,
+}
+
+impl Config {
+    /// One healthy GPU, at the default rates.
+    pub fn new(model: Model) -> Self {
+        let (name, flops_per_second) = match model {
+            Model::B200 => ("NVIDIA B200", 1.5e12),
+            Model::H100 => ("NVIDIA H100 80GB HBM3", 0.96e12),
+        };
+        Self {
+            model,
+            name: name.into(),
+            gpus: 1,
+            sms: 4,
+            bytes_per_second: 4e9,
+            flops_per_second,
+            launch_ns: 2000.0,
+            memory_bytes: 16 << 30,
+            driver_version: 13000,
+            order: Order::CopiesFirst,
+            faults: Vec::new(),
+        }
+    }
+
+    pub fn from_environment() -> Result<Self> {
+        let defaults = Self::new(setting("GPU")?.unwrap_or(Model::B200));
+        let faults: String = setting("FAULTS")?.unwrap_or_default();
+        let config = Self {
+            model: defaults.model,
+            name: setting("NAME")?.unwrap_or(defaults.name),
+            gpus: setting("GPUS")?.unwrap_or(defaults.gpus),
+            sms: setting("SMS")?.unwrap_or(defaults.sms),
+            bytes_per_second: setting("GBPS")?.map_or(defaults.bytes_per_second, |gbps: f64| gbps * 1e9),
+            flops_per_second: setting("TFLOPS")?.map_or(defaults.flops_per_second, |tflops: f64| tflops * 1e12),
+            launch_ns: setting("LAUNCH_US")?.map_or(defaults.launch_ns, |us: f64| us * 1e3),
+            memory_bytes: setting("MEMORY_MB")?.map_or(defaults.memory_bytes, |mib: u32| u64::from(mib) << 20),
+            driver_version: setting("DRIVER")?.unwrap_or(defaults.driver_version),
+            order: setting("ORDER")?.unwrap_or(defaults.order),
+            faults: faults.lines().map(|fault| parse("FAULTS", fault)).collect::<Result<_>>()?,
+        };
+        let rates = [config.bytes_per_second, config.flops_per_second, config.sms.into()];
+        ensure!(rates.iter().all(|rate| *rate > 0.0), InvalidValue, "the rates and the SM count must be positive");
+        Ok(config)
+    }
+
+    pub fn has(&self, fault: &Fault) -> bool {
+        self.faults.contains(fault)
+    }
+
+    pub fn hits(&self, wanted: KernelFault, entry: &str) -> bool {
+        self.faults
+            .iter()
+            .any(|fault| matches!(fault, Fault::Kernel(kind, text) if *kind == wanted && entry.contains(text)))
+    }
+
+    /// The SM clock at which the tensor cores' peak is the planted rate.
+    pub fn sm_hertz(&self) -> f64 {
+        self.flops_per_second / (f64::from(self.sms) * self.model.fp8_flops_per_sm_cycle())
+    }
+
+    /// The memory clock at which the bus, with two transfers a cycle, carries the planted bandwidth.
+    pub fn memory_hertz(&self) -> f64 {
+        self.bytes_per_second / f64::from(2 * BUS_WIDTH_BITS / 8)
+    }
+}
+
+/// The UUID by which CUDA and NVML both know the GPU at a physical index.
+pub fn uuid(index: usize) -> [u8; 16] {
+    let mut uuid = *b"rstar-emulated\0\0";
+    uuid[14..].copy_from_slice(&(index as u16).to_be_bytes());
+    uuid
+}
+
+fn setting<T: FromStr>(name: &str) -> Result<Option<T>> {
+    std::env::var(format!("RSTAR_EMULATOR_{name}")).ok().map(|text| parse(name, &text)).transpose()
+}
+
+fn parse<T: FromStr>(name: &str, text: &str) -> Result<T> {
+    text.parse().map_err(|_| error!(InvalidValue, "RSTAR_EMULATOR_{name} cannot be `{text}`"))
+}
+
+/// Text that names no model, order or fault.
+#[derive(Debug)]
+pub struct UnknownName;
+
+impl FromStr for Model {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
+        match text {
+            "b200" => Ok(Self::B200),
+            "h100" => Ok(Self::H100),
+            _ => Err(UnknownName),
+        }
+    }
+}
+
+impl FromStr for Order {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
+        match text {
+            "copies-first" => Ok(Self::CopiesFirst),
+            "math-first" => Ok(Self::MathFirst),
+            "reversed" => Ok(Self::Reversed),
+            _ => Err(UnknownName),
+        }
+    }
+}
+
+impl FromStr for Fault {
+    type Err = UnknownName;
+
+    fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
+        Ok(match (text, text.split_once('=')) {
+            (_, Some(("wrong-output", entry))) => Self::Kernel(KernelFault::WrongOutput, entry.into()),
+            (_, Some(("crash", entry))) => Self::Kernel(KernelFault::Crash, entry.into()),
+            (_, Some(("hang", entry))) => Self::Kernel(KernelFault::Hang, entry.into()),
+            (_, Some(("replay-crash", entry))) => Self::Kernel(KernelFault::ReplayCrash, entry.into()),
+            ("swizzle", _) => Self::Swizzle,
+            ("descriptor-offsets", _) => Self::DescriptorOffsets,
+            ("scale-column", _) => Self::ScaleColumn,
+            ("tenant", _) => Self::Tenant,
+            ("throttle", _) => Self::Throttle,
+            ("nvml-refuses", _) => Self::NvmlRefuses,
+            ("no-nvml", _) => Self::NoNvml,
+            ("timer", _) => Self::Timer,
+            ("broken-driver", _) => Self::BrokenDriver,
+            _ => return Err(UnknownName),
+        })
+    }
+}

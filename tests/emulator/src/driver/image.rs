@@ -1,0 +1,71 @@
+//! Module images: PTX text, or a cubin that carries its PTX. Either must suit the GPU and the driver.
+
+use object::read::elf::{ElfFile64, FileHeader};
+use object::{LittleEndian, Object, ObjectSection};
+
+use crate::config::Config;
+use crate::error::{Result, Status, ensure, error, unsupported};
+use crate::ptx::{self, Header, Kernel, Portability};
+
+pub const ELF_MAGIC: [u8; 4] = object::elf::ELFMAG;
+pub type ElfHeader = object::elf::FileHeader64<LittleEndian>;
+
+const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
+const PTX_SECTION: &str = ".nv_debug_ptx_txt";
+
+/// The length of a cubin, which the driver is never told. Its two tables of headers come last.
+pub fn elf_len(header: &ElfHeader) -> usize {
+    let end = |offset: u64, count: u16, size: u16| offset as usize + usize::from(count) * usize::from(size);
+    let sections = end(header.e_shoff(LittleEndian), header.e_shnum(LittleEndian), header.e_shentsize(LittleEndian));
+    sections.max(end(header.e_phoff(LittleEndian), header.e_phnum(LittleEndian), header.e_phentsize(LittleEndian)))
+}
+
+pub fn load(image: &[u8], config: &Config) -> Result<Vec<Kernel>> {
+    ensure!(!image.starts_with(&FATBIN_MAGIC), unsupported!("a fat binary"));
+    if image.starts_with(&ELF_MAGIC) {
+        return load_cubin(image, config);
+    }
+    let source = str::from_utf8(image).map_err(|_| error!(InvalidImage, "the image is neither a cubin nor PTX"))?;
+    let header = ptx::parse_header(source)?;
+    ensure!(suits_driver(header, config), Status::UnsupportedPtxVersion);
+    ensure!(suits_gpu(header, config), Status::InvalidPtx);
+    ptx::parse_kernels(source)
+}
+
+fn load_cubin(image: &[u8], config: &Config) -> Result<Vec<Kernel>> {
+    let malformed = |error: object::Error| error!(InvalidImage, "the cubin is malformed: {error}");
+    let cubin = ElfFile64::<LittleEndian>::parse(image).map_err(malformed)?;
+    let section = cubin.section_by_name(PTX_SECTION);
+    let section = section.ok_or_else(|| unsupported!("a cubin without its PTX (pass -lineinfo to ptxas)"))?;
+    // The section ends each line with a zero byte.
+    let source = String::from_utf8_lossy(section.data().map_err(malformed)?).replace('\0', "\n");
+
+    let of_source = ptx::parse_header(&source)?;
+    // Machine code is never portable beyond its family, whatever its PTX was.
+    let portability =
+        if of_source.portability == Portability::Exact { Portability::Exact } else { Portability::Family };
+    let header = Header { architecture: architecture(cubin.elf_header()), portability, ..of_source };
+    ensure!(suits_gpu(header, config), Status::NoBinaryForGpu);
+    ensure!(suits_driver(header, config), Status::InvalidImage);
+    ptx::parse_kernels(&source)
+}
+
+/// Version 8 of the cubin ABI moved the architecture up by one byte.
+fn architecture(header: &ElfHeader) -> u32 {
+    let [old, new, ..] = header.e_flags(LittleEndian).0.to_le_bytes();
+    if header.e_ident.abi_version >= 8 { new } else { old }.into()
+}
+
+/// PTX 8 came with CUDA 12, and PTX 9 with CUDA 13.
+fn suits_driver(header: Header, config: &Config) -> bool {
+    header.major_version + 4 <= config.driver_version / 1000
+}
+
+fn suits_gpu(header: Header, config: &Config) -> bool {
+    let (wanted, present) = (header.architecture, config.model.architecture());
+    match header.portability {
+        Portability::Forward => wanted <= present,
+        Portability::Family => wanted <= present && wanted / 10 == present / 10,
+        Portability::Exact => wanted == present,
+    }
+}

@@ -1,0 +1,78 @@
+//! The driver's objects and rules, as safe Rust. A [`Context`] is the primary context of one GPU.
+
+mod event;
+mod graph;
+mod handles;
+mod image;
+mod launch;
+mod stream;
+mod transfer;
+
+use std::sync::Arc;
+
+use self::event::Event;
+use self::graph::{Executable, Work};
+pub use self::handles::Handle;
+use self::handles::Table;
+pub use self::image::{ELF_MAGIC, ElfHeader, elf_len};
+use self::launch::Function;
+use self::stream::Stream;
+pub use self::stream::{CaptureMode, DEFAULT_STREAM};
+use crate::config::Config;
+use crate::error::{Error, Result, Status};
+pub use crate::gpu::Completion;
+use crate::gpu::Gpu;
+pub use crate::sm::Shape;
+
+pub struct Context {
+    gpu: Gpu,
+    /// The error that ended this context. Every later call returns its status.
+    failure: Option<Error>,
+    /// The functions of each module.
+    modules: Table<Vec<Handle>>,
+    functions: Table<Function>,
+    streams: Table<Stream>,
+    events: Table<Event>,
+    graphs: Table<Vec<Work>>,
+    executables: Table<Executable>,
+}
+
+impl Context {
+    /// A context on the GPU at this physical index.
+    pub fn new(config: Arc<Config>, index: usize) -> Self {
+        Self {
+            gpu: Gpu::new(config, index),
+            failure: None,
+            modules: Table::default(),
+            functions: Table::default(),
+            streams: Table::default(),
+            events: Table::default(),
+            graphs: Table::default(),
+            executables: Table::default(),
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.gpu.config
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.status.into()))
+    }
+
+    /// Reports the error and makes it sticky.
+    pub fn fail(&mut self, error: Error) -> Status {
+        error.print();
+        self.failure.get_or_insert(error).status
+    }
+
+    pub fn synchronize(&mut self) -> Result<Completion> {
+        self.check_health()?;
+        self.interrupt_captures("synchronising the context", |_| true)?;
+        Ok(self.gpu.clock.completion())
+    }
+}

@@ -1,0 +1,116 @@
+//! One GPU: it runs work as it is submitted, and charges the clock for it.
+
+mod cache;
+mod clock;
+mod trace;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use self::cache::Cache;
+pub use self::clock::{Clock, Completion};
+pub use self::trace::Cost;
+use self::trace::{Signature, Traces};
+use crate::config::{Config, KernelFault, L2_BYTES};
+use crate::error::{Result, ensure};
+use crate::memory::Memory;
+use crate::sm::{self, Access, Activity, Launch, RegisterPool};
+
+/// How many replays of a kernel's graphs succeed under the `replay-crash` fault.
+const REPLAYS_BEFORE_CRASH: u32 = 40;
+
+pub struct Gpu {
+    pub config: Arc<Config>,
+    pub memory: Memory,
+    pub clock: Clock,
+    cache: Cache,
+    traces: Traces,
+    registers: RegisterPool,
+    replays: HashMap<String, u32>,
+}
+
+impl Gpu {
+    pub fn new(config: Arc<Config>, index: usize) -> Self {
+        Self {
+            memory: Memory::new(index, config.memory_bytes),
+            config,
+            clock: Clock::new(),
+            cache: Cache::new(L2_BYTES),
+            traces: Traces::default(),
+            registers: RegisterPool::default(),
+            replays: HashMap::new(),
+        }
+    }
+
+    /// Interprets a launch in full.
+    pub fn launch(&mut self, launch: &Launch) -> Result<()> {
+        let entry = &launch.kernel.name;
+        ensure!(!self.config.hits(KernelFault::Crash, entry), IllegalAddress, "{entry}: the planted crash");
+        if self.config.hits(KernelFault::Hang, entry) {
+            self.clock.hang();
+        }
+
+        let signature = Signature::of(launch, &self.memory);
+        let mut activity = Activity::new(&signature.pointers);
+        let (config, start_ns) = (&*self.config, self.clock.now_ns());
+        let mut device = sm::Device { config, memory: &mut self.memory, activity: &mut activity, start_ns };
+        sm::run(launch, &mut device, &mut self.registers).map_err(|error| error.within(entry))?;
+
+        let repeatable = !activity.unrepeatable;
+        let cost = Cost::counted(activity, &self.memory);
+        if self.config.hits(KernelFault::WrongOutput, entry) {
+            cost.accesses.iter().filter(|access| access.write).try_for_each(|output| self.spoil(output))?;
+        }
+        self.charge(&cost.accesses, cost.flops, cost.waited_ns);
+        if repeatable {
+            self.traces.remember(signature, cost, &self.memory);
+        }
+        Ok(())
+    }
+
+    /// Charges for a launch in a graph without running it, if one like it has been counted before.
+    /// `known` keeps the answer from one replay to the next.
+    pub fn replay(&mut self, launch: &Launch, known: &mut Option<Cost>) -> Result<()> {
+        if !known.as_ref().is_some_and(|cost| cost.holds(&self.memory)) {
+            *known = self.traces.recall(&Signature::of(launch, &self.memory), &self.memory);
+        }
+        match known {
+            Some(cost) => self.charge(&cost.accesses, cost.flops, cost.waited_ns),
+            None => self.launch(launch)?,
+        }
+        Ok(())
+    }
+
+    /// Counts one replay of a graph that holds this kernel.
+    pub fn count_replay(&mut self, entry: &str) -> Result<()> {
+        if self.config.hits(KernelFault::ReplayCrash, entry) {
+            let replays = self.replays.entry(entry.into()).or_default();
+            *replays += 1;
+            ensure!(*replays <= REPLAYS_BEFORE_CRASH, IllegalAddress, "{entry}: the planted crash in a replay");
+        }
+        Ok(())
+    }
+
+    /// Charges for a copy or a fill of `len` bytes, of which one side may be on the host.
+    pub fn charge_transfer(&mut self, from: Option<u64>, to: Option<u64>, len: usize) {
+        let side = |start: Option<u64>, write| {
+            start.map(|start| Access { write, base: start, start, end: start + len as u64 })
+        };
+        self.charge(&[side(from, false), side(to, true)].into_iter().flatten().collect::<Vec<_>>(), 0, 0.0);
+    }
+
+    fn charge(&mut self, accesses: &[Access], flops: u64, waited_ns: f64) {
+        let bytes: u64 = accesses.iter().map(|access| self.cache.access(access.start..access.end, access.write)).sum();
+        let seconds =
+            f64::max(bytes as f64 / self.config.bytes_per_second, flops as f64 / self.config.flops_per_second);
+        self.clock.advance(self.config.launch_ns + seconds * 1e9 + waited_ns);
+    }
+
+    /// Flips the top bit of every second byte: the sign of each 16-bit float.
+    fn spoil(&mut self, output: &Access) -> Result<()> {
+        let mut bytes = vec![0; (output.end - output.start) as usize];
+        self.memory.read(output.start, &mut bytes)?;
+        bytes.iter_mut().rev().step_by(2).for_each(|byte| *byte ^= 0x80);
+        self.memory.write(output.start, &bytes)
+    }
+}

@@ -1,0 +1,135 @@
+//! Reuses the counts of one launch for another that differs only in where its pointers point.
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use crate::memory::Memory;
+use crate::ptx::Kernel;
+use crate::sm::{Access, Activity, Launch, Observation, Shape};
+
+/// What one launch costs, and what that rests on.
+#[derive(Debug)]
+pub struct Cost {
+    pub(super) accesses: Vec<Access>,
+    pub(super) flops: u64,
+    pub(super) waited_ns: f64,
+    observations: Vec<Observation>,
+    /// [`Memory::frees`] when the accesses were last checked.
+    frees: u64,
+}
+
+impl Cost {
+    pub(super) fn counted(mut activity: Activity, memory: &Memory) -> Self {
+        let (accesses, flops, waited_ns) = (activity.take_accesses(), activity.flops, activity.waited_ns);
+        Self {
+            accesses,
+            flops,
+            waited_ns,
+            observations: activity.observations.into_iter().collect(),
+            frees: memory.frees(),
+        }
+    }
+
+    /// Whether the launch would still stay in bounds, and see the values that steered it.
+    pub(super) fn holds(&self, memory: &Memory) -> bool {
+        self.frees == memory.frees()
+            && self.observations.iter().all(|seen| {
+                let mut now = [0; 8];
+                memory.read(seen.address, &mut now[..seen.len]).is_ok() && u64::from_le_bytes(now) == seen.value
+            })
+    }
+
+    /// The same cost with each of the pointers `from` replaced by the one in `to`, if that holds.
+    fn moved(&self, from: &[u64], to: &[u64], memory: &Memory) -> Option<Self> {
+        let new_base = |base: u64| from.iter().position(|pointer| *pointer == base).map(|index| to[index]);
+        let accesses = self.accesses.iter().map(|old| {
+            let base = new_base(old.base)?;
+            let new = Access { base, start: old.start - old.base + base, end: old.end - old.base + base, ..*old };
+            (new.end <= memory.allocation_at(base)?.end).then_some(new)
+        });
+        let observations = self.observations.iter().map(|old| {
+            new_base(old.base).map(|base| Observation { base, address: old.address - old.base + base, ..*old })
+        });
+        let (accesses, observations) = (accesses.collect::<Option<_>>()?, observations.collect::<Option<_>>()?);
+        Some(Self { accesses, observations, frees: memory.frees(), ..*self }).filter(|cost| cost.holds(memory))
+    }
+}
+
+/// A kernel, compared by identity.
+struct SameKernel(Arc<Kernel>);
+
+impl PartialEq for SameKernel {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for SameKernel {}
+
+impl Hash for SameKernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+/// Everything about a launch but the values of its pointers.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    kernel: SameKernel,
+    shape: Shape,
+    /// With the pointers cleared.
+    parameters: Vec<u8>,
+    /// Where each pointer was, and its index among the distinct ones.
+    pointer_places: Vec<(usize, usize)>,
+}
+
+pub struct Signature {
+    key: Key,
+    /// The distinct words of the parameters that point into an allocation. A tensor map starts with one.
+    pub pointers: Vec<u64>,
+}
+
+impl Signature {
+    pub fn of(launch: &Launch, memory: &Memory) -> Self {
+        let (mut parameters, mut pointers, mut pointer_places) = (launch.parameters.clone(), Vec::new(), Vec::new());
+        for parameter in &launch.kernel.parameters {
+            for index in parameter.start.div_ceil(8)..parameter.end / 8 {
+                let bytes = &mut parameters.as_chunks_mut().0[index];
+                let word = u64::from_le_bytes(*bytes);
+                if memory.allocation_at(word).is_some() {
+                    *bytes = [0; 8];
+                    let known = pointers.iter().position(|pointer| *pointer == word);
+                    pointer_places.push((index, known.unwrap_or(pointers.len())));
+                    pointers.extend(known.is_none().then_some(word));
+                }
+            }
+        }
+        let kernel = SameKernel(Arc::clone(&launch.kernel));
+        Self { key: Key { kernel, shape: launch.shape, parameters, pointer_places }, pointers }
+    }
+}
+
+struct Trace {
+    pointers: Vec<u64>,
+    cost: Cost,
+}
+
+/// Launches with one key differ in the values that steered them.
+#[derive(Default)]
+pub struct Traces(HashMap<Key, Vec<Trace>>);
+
+impl Traces {
+    pub fn remember(&mut self, signature: Signature, cost: Cost, memory: &Memory) {
+        let pointers = &signature.pointers;
+        // A launch that strays from its pointers' allocations, or changes what steers it, is not like any other.
+        if cost.moved(pointers, pointers, memory).is_some() && self.recall(&signature, memory).is_none() {
+            self.0.entry(signature.key).or_default().push(Trace { pointers: signature.pointers, cost });
+        }
+    }
+
+    pub fn recall(&self, signature: &Signature, memory: &Memory) -> Option<Cost> {
+        let mut newest_first = self.0.get(&signature.key)?.iter().rev();
+        newest_first.find_map(|trace| trace.cost.moved(&trace.pointers, &signature.pointers, memory))
+    }
+}

@@ -1,0 +1,73 @@
+//! Decodes loads, stores, atomics and address conversions.
+
+use super::modifiers::{Modifiers, unknown_variant};
+use super::{Decoding, Form, form};
+use crate::ptx::instruction::{AtomicOp, Kind, Logic, MemoryOp, Op, Type};
+
+/// The operations that `atom`, `red` and `redux` share.
+pub const REDUCTIONS: [(&str, AtomicOp); 6] = [
+    ("add", AtomicOp::Add),
+    ("min", AtomicOp::Min),
+    ("max", AtomicOp::Max),
+    ("and", AtomicOp::Logic(Logic::And)),
+    ("or", AtomicOp::Logic(Logic::Or)),
+    ("xor", AtomicOp::Logic(Logic::Xor)),
+];
+
+pub fn decode(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
+    match name {
+        "ld" | "st" => load_or_store(name == "ld", modifiers),
+        "atom" | "red" => atomic(name == "atom", modifiers),
+        "stmatrix" => {
+            modifiers.require(&["sync", "aligned", "m8n8", "b16"])?;
+            modifiers.shared_space()?;
+            let matrices = modifiers.one_of(&[("x1", 1), ("x2", 2), ("x4", 4)])?;
+            form(Op::Memory(MemoryOp::StoreMatrix { transposed: modifiers.take("trans") }), 0, 1 + matrices)
+        }
+        "cvta" => {
+            modifiers.require(&["u64"])?;
+            let direction = if modifiers.take("to") { MemoryOp::FromGeneric } else { MemoryOp::ToGeneric };
+            form(Op::Memory(direction(modifiers.space())), 1, 1)
+        }
+        "mapa" => {
+            // The rank has the same bits in a generic address as in a shared one.
+            modifiers.take("shared::cluster");
+            modifiers.ty().and(form(Op::Memory(MemoryOp::MapToRank), 1, 2))
+        }
+        _ => {
+            modifiers.space();
+            modifiers.one_of(&[("tensormap", ()), ("L1", ()), ("L2", ())]).and(form(Op::Hint, 0, 1))
+        }
+    }
+}
+
+fn load_or_store(load: bool, modifiers: &mut Modifiers) -> Decoding<Form> {
+    let (space, ty, polls) = (modifiers.space(), modifiers.ty()?, modifiers.ordering());
+    let values = modifiers.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
+    // Cache policies do not change a value, and the L2 model has one policy.
+    modifiers.take_any(&["weak", "nc"]);
+    modifiers.take_any(&["ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
+    modifiers.take_any(&["L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate"]);
+    modifiers.take_any(&["L2::64B", "L2::128B", "L2::256B"]);
+    match load {
+        true => form(Op::Memory(MemoryOp::Load { space, ty, polls, steers: true }), values, 1),
+        false => form(Op::Memory(MemoryOp::Store { space, ty }), 0, 1 + values),
+    }
+}
+
+fn atomic(returns: bool, modifiers: &mut Modifiers) -> Decoding<Form> {
+    const OTHERS: [(&str, AtomicOp); 4] = [
+        ("inc", AtomicOp::Increment),
+        ("dec", AtomicOp::Decrement),
+        ("exch", AtomicOp::Exchange),
+        ("cas", AtomicOp::CompareAndSwap),
+    ];
+    let op = modifiers.one_of(&REDUCTIONS).or_else(|_| modifiers.one_of(&OTHERS))?;
+    let (space, ty) = (modifiers.space(), modifiers.ty()?);
+    if ty.kind == Kind::Float && !matches!((op, ty), (AtomicOp::Add, Type::F32)) {
+        return Err(unknown_variant());
+    }
+    modifiers.ordering();
+    let sources = if matches!(op, AtomicOp::CompareAndSwap) { 3 } else { 2 };
+    form(Op::Memory(MemoryOp::Atomic { space, ty, op }), usize::from(returns), sources)
+}

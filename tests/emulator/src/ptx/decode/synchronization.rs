@@ -1,0 +1,81 @@
+//! Decodes warp collectives, barriers and fences.
+
+use super::memory::REDUCTIONS;
+use super::modifiers::{Modifiers, unknown_variant};
+use super::{Decoding, Form, form};
+use crate::ptx::instruction::{BarrierOp, Kind, MbarrierOp, Op, Shuffle, Vote, WarpOp};
+
+pub fn warp(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
+    modifiers.require(&["sync"])?;
+    if name == "elect" {
+        return form(Op::Warp(WarpOp::Elect), 2, 1);
+    }
+    let ty = modifiers.ty()?;
+    match name {
+        "shfl" => {
+            let modes =
+                [("up", Shuffle::Up), ("down", Shuffle::Down), ("bfly", Shuffle::Butterfly), ("idx", Shuffle::Index)];
+            form(Op::Warp(WarpOp::Shuffle(modifiers.one_of(&modes)?)), 1..=2, 4)
+        }
+        "vote" => {
+            let modes = [("all", Vote::All), ("any", Vote::Any), ("uni", Vote::Uniform), ("ballot", Vote::Ballot)];
+            form(Op::Warp(WarpOp::Vote(modifiers.one_of(&modes)?)), 1, 2)
+        }
+        _ if ty.kind == Kind::Float => Err(unknown_variant()),
+        _ => form(Op::Warp(WarpOp::Reduce(modifiers.one_of(&REDUCTIONS)?, ty)), 1, 2),
+    }
+}
+
+pub fn barrier(modifiers: &mut Modifiers) -> Decoding<Form> {
+    modifiers.take("aligned");
+    if modifiers.take("warp") {
+        modifiers.require(&["sync"]).and(form(Op::Barrier(BarrierOp::WarpSync), 0, 1))
+    } else if modifiers.take("cluster") {
+        modifiers.ordering();
+        let op = modifiers.one_of(&[("arrive", BarrierOp::ClusterArrive), ("wait", BarrierOp::ClusterWait)])?;
+        form(Op::Barrier(op), 0, 0)
+    } else {
+        modifiers.take("cta");
+        let wait = modifiers.one_of(&[("sync", true), ("arrive", false)])?;
+        form(Op::Barrier(BarrierOp::Block { wait }), 0, 1..=2)
+    }
+}
+
+pub fn mbarrier(modifiers: &mut Modifiers) -> Decoding<Form> {
+    let operation = modifiers.leading();
+    modifiers.require(&["b64"])?;
+    modifiers.shared_space()?;
+    modifiers.ordering();
+    match operation {
+        "init" => form(Op::Mbarrier(MbarrierOp::Init), 0, 2),
+        "inval" => form(Op::Mbarrier(MbarrierOp::Invalidate), 0, 1),
+        "arrive" if modifiers.take("expect_tx") => form(Op::Mbarrier(MbarrierOp::ArriveExpectingBytes), 1, 2),
+        "arrive" => form(Op::Mbarrier(MbarrierOp::Arrive), 1, 1..=2),
+        "expect_tx" => form(Op::Mbarrier(MbarrierOp::ExpectBytes), 0, 2),
+        // The third source is a time limit. Giving up at once is within any.
+        "try_wait" | "test_wait" => {
+            modifiers.require(&["parity"]).and(form(Op::Mbarrier(MbarrierOp::TestParity), 1, 2..=3))
+        }
+        _ => Err(unknown_variant()),
+    }
+}
+
+pub fn hint(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
+    match name {
+        // Launches do not overlap here, so the one before has always finished.
+        "griddepcontrol" => modifiers.one_of(&[("wait", ()), ("launch_dependents", ())]).and(form(Op::Hint, 0, 0)),
+        "setmaxnreg" => {
+            modifiers.require(&["sync", "aligned", "u32"])?;
+            modifiers.one_of(&[("inc", ()), ("dec", ())]).and(form(Op::Hint, 0, 1))
+        }
+        _ => {
+            if modifiers.take("proxy") {
+                modifiers.require(&["async"])?;
+                modifiers.space();
+            }
+            modifiers.take_any(&["mbarrier_init", "gl"]);
+            modifiers.ordering();
+            form(Op::Hint, 0, 0)
+        }
+    }
+}

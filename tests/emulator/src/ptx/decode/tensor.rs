@@ -1,0 +1,90 @@
+//! Decodes tensor copies and tensor-core instructions.
+
+use super::modifiers::{Modifiers, unknown_variant};
+use super::{Decoding, Form, form};
+use crate::ptx::instruction::{CopyOp, Element, LoadShape, Op, Tcgen05Op, WgmmaOp};
+
+const CTA_GROUPS: [(&str, bool); 2] = [("cta_group::1", false), ("cta_group::2", true)];
+
+pub fn copy(modifiers: &mut Modifiers) -> Decoding<Form> {
+    modifiers.require(&["async", "bulk"])?;
+    match modifiers.leading() {
+        "commit_group" => form(Op::Copy(CopyOp::Commit), 0, 0),
+        "wait_group" => {
+            modifiers.take("read");
+            form(Op::Copy(CopyOp::Wait), 0, 1)
+        }
+        "tensor" => {
+            let rank = modifiers.one_of(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)])?;
+            let policy = usize::from(modifiers.take("L2::cache_hint"));
+            modifiers.take("tile");
+            modifiers.require(&["global"])?;
+            modifiers.shared_space()?;
+            if modifiers.take("bulk_group") {
+                return form(Op::Copy(CopyOp::Store { rank }), 0, 2 + rank + policy);
+            }
+            modifiers.require(&["mbarrier::complete_tx::bytes"])?;
+            let (multicast, pair) = (modifiers.take("multicast::cluster"), modifiers.choose(&CTA_GROUPS) == Some(true));
+            form(Op::Copy(CopyOp::Load { rank, multicast, pair }), 0, 3 + rank + usize::from(multicast) + policy)
+        }
+        _ => Err(unknown_variant()),
+    }
+}
+
+pub fn wgmma(modifiers: &mut Modifiers) -> Decoding<Form> {
+    const ELEMENTS: [(&str, Element); 2] = [("e4m3", Element::E4m3), ("e5m2", Element::E5m2)];
+    modifiers.require(&["sync", "aligned"])?;
+    match modifiers.leading() {
+        "fence" => form(Op::Wgmma(WgmmaOp::Fence), 0, 0),
+        "commit_group" => form(Op::Wgmma(WgmmaOp::Commit), 0, 0),
+        "wait_group" => form(Op::Wgmma(WgmmaOp::Wait), 0, 1),
+        "mma_async" => {
+            let columns = modifiers.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix("k32")?.parse().ok());
+            let columns: usize = columns.filter(|n| n % 8 == 0 && (8..=256).contains(n)).ok_or("this shape")?;
+            modifiers.require(&["f32"])?;
+            let op = WgmmaOp::Multiply { a: modifiers.one_of(&ELEMENTS)?, b: modifiers.one_of(&ELEMENTS)? };
+            form(Op::Wgmma(op), columns / 2, 5)
+        }
+        _ => Err(unknown_variant()),
+    }
+}
+
+pub fn tcgen05(modifiers: &mut Modifiers) -> Decoding<Form> {
+    let operation = modifiers.leading();
+    if matches!(operation, "alloc" | "dealloc" | "relinquish_alloc_permit" | "ld" | "wait::ld") {
+        modifiers.require(&["sync", "aligned"])?;
+    }
+    match operation {
+        "fence::before_thread_sync" | "fence::after_thread_sync" | "wait::ld" => form(Op::Hint, 0, 0),
+        "ld" => {
+            modifiers.require(&["b32"])?;
+            let shapes = [("32x32b", (LoadShape::Lanes32Bits32, 1)), ("16x256b", (LoadShape::Lanes16Bits256, 4))];
+            let (shape, registers) = modifiers.one_of(&shapes)?;
+            let repeats = modifiers.take_with(|word| word.strip_prefix('x')?.parse::<usize>().ok());
+            form(Op::Tcgen05(Tcgen05Op::Load(shape)), registers * repeats.ok_or_else(unknown_variant)?, 1)
+        }
+        _ => tcgen05_of_group(operation, modifiers),
+    }
+}
+
+/// The operations that name a `.cta_group`.
+fn tcgen05_of_group(operation: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
+    let pair = modifiers.one_of(&CTA_GROUPS)?;
+    match operation {
+        "relinquish_alloc_permit" => form(Op::Hint, 0, 0),
+        "alloc" => modifiers.require(&["shared::cta", "b32"]).and(form(Op::Tcgen05(Tcgen05Op::Allocate), 0, 2)),
+        "dealloc" => modifiers.require(&["b32"]).and(form(Op::Tcgen05(Tcgen05Op::Free), 0, 2)),
+        "cp" => modifiers.require(&["32x128b", "warpx4"]).and(form(Op::Tcgen05(Tcgen05Op::CopyScales { pair }), 0, 2)),
+        "mma" => {
+            modifiers.require(&["kind::mxf8f6f4", "block_scale"])?;
+            modifiers.take_any(&["scale_vec::1X", "block32"]);
+            form(Op::Tcgen05(Tcgen05Op::MultiplyScaled { pair }), 0, 7)
+        }
+        "commit" => {
+            modifiers.require(&["mbarrier::arrive::one", "shared::cluster", "b64"])?;
+            let multicast = modifiers.take("multicast::cluster");
+            form(Op::Tcgen05(Tcgen05Op::Commit { multicast }), 0, 1 + usize::from(multicast))
+        }
+        _ => Err(unknown_variant()),
+    }
+}

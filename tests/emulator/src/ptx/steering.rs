@@ -1,0 +1,56 @@
+//! Finds the loads whose values can steer a kernel: decide a branch, an address or the shape of a multiplication.
+//!
+//! Two launches cost the same if those loads see the same values. A table of experts steers; a scale factor does not.
+
+use super::Kernel;
+use super::instruction::{Instruction, MemoryOp, Op, Slot, Source, Space};
+
+/// Follows values backwards from every use that steers, without regard to control flow.
+pub fn mark_loads(kernel: &mut Kernel) {
+    let mut writers = vec![Vec::new(); kernel.registers];
+    let mut pending: Vec<Slot> = Vec::new();
+    // What is stored to on-chip memory, which is treated as a single variable.
+    let mut staged: Vec<Slot> = Vec::new();
+    for instruction in &kernel.code {
+        instruction.targets.iter().for_each(|slot| writers[*slot as usize].push(instruction));
+        let (steering, data) = split_sources(instruction);
+        pending.extend(slots(steering).chain(slots(instruction.guard.as_slice())));
+        if let Op::Memory(op) = instruction.op
+            && !matches!(op, MemoryOp::Store { space: Space::Global, .. })
+        {
+            staged.extend(slots(data));
+        }
+    }
+
+    let mut steers = vec![false; kernel.registers];
+    while let Some(slot) = pending.pop() {
+        if std::mem::replace(&mut steers[slot as usize], true) {
+            continue;
+        }
+        for writer in &writers[slot as usize] {
+            pending.extend(slots(&writer.sources));
+            if let Op::Memory(MemoryOp::Load { space: Space::Shared | Space::Local | Space::Generic, .. }) = writer.op {
+                pending.append(&mut staged);
+            }
+        }
+    }
+
+    for instruction in &mut kernel.code {
+        if let Op::Memory(MemoryOp::Load { steers: marked, .. }) = &mut instruction.op {
+            *marked = instruction.targets.iter().any(|slot| steers[*slot as usize]);
+        }
+    }
+}
+
+/// The sources that steer by themselves, and those that only carry data onwards.
+fn split_sources(instruction: &Instruction) -> (&[Source], &[Source]) {
+    instruction.sources.split_at(match instruction.op {
+        Op::Scalar(_) | Op::Warp(_) => 0,
+        Op::Memory(MemoryOp::Store { .. } | MemoryOp::StoreMatrix { .. }) => 1,
+        _ => instruction.sources.len(),
+    })
+}
+
+fn slots(sources: &[Source]) -> impl Iterator<Item = Slot> {
+    sources.iter().filter_map(|source| source.slot())
+}

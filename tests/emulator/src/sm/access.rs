@@ -1,0 +1,179 @@
+//! Loads, stores and atomics, in every state space.
+
+use std::ops::Range;
+
+use super::activity::Observation;
+use super::cluster::Cluster;
+use super::warp::{Lanes, State, WARP_SIZE, Warp};
+use super::{integer, shared};
+use crate::error::{Result, ensure, error};
+use crate::ptx::instruction::{Instruction, MemoryOp, Space, Type};
+
+/// The top bits of a generic address select a window onto one state space. Global addresses are their own.
+const WINDOW_SHIFT: u32 = 60;
+const WINDOWS: [Space; 4] = [Space::Global, Space::Shared, Space::Local, Space::Param];
+const MAX_VECTOR_BYTES: usize = 64;
+
+fn window(space: Space) -> u64 {
+    (WINDOWS.iter().position(|known| *known == space).unwrap_or(0) as u64) << WINDOW_SHIFT
+}
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    Global(u64),
+    Shared(u32),
+    Local(u32),
+    Param(u32),
+}
+
+impl Place {
+    pub fn new(space: Space, address: u64, alignment: usize) -> Result<Self> {
+        let aligned = address.is_multiple_of(alignment as u64);
+        ensure!(aligned, MisalignedAddress, "{address:#x} is not aligned to {alignment} bytes");
+        let space =
+            if space == Space::Generic { WINDOWS.get((address >> WINDOW_SHIFT) as usize) } else { Some(&space) };
+        Ok(match space {
+            Some(Space::Shared) => Self::Shared(address as u32),
+            Some(Space::Local) => Self::Local(address as u32),
+            Some(Space::Param) => Self::Param(address as u32),
+            _ => Self::Global(address),
+        })
+    }
+}
+
+impl Cluster<'_, '_> {
+    pub fn access(&mut self, warp: &mut Warp, op: MemoryOp, instruction: &Instruction, lanes: Lanes) -> Result<State> {
+        let registers = &mut warp.registers;
+        match op {
+            MemoryOp::Load { space, ty, steers, .. } => {
+                lanes.iter().try_for_each(|lane| self.load(warp, lane, instruction, space, ty, steers))?;
+            }
+            MemoryOp::Store { space, ty } => {
+                lanes.iter().try_for_each(|lane| self.store(warp, lane, instruction, space, ty))?;
+            }
+            MemoryOp::Atomic { space, ty, op } => {
+                for lane in lanes.iter() {
+                    let source =
+                        |n: usize| instruction.sources.get(n).map_or(0, |source| warp.registers.get(*source, lane));
+                    let (place, operands) = (Place::new(space, source(0), ty.bytes())?, [source(1), source(2)]);
+                    let mut old = [0; 8];
+                    self.read(warp, lane, place, &mut old[..ty.bytes()])?;
+                    let old = u64::from_le_bytes(old);
+                    self.write(warp, lane, place, &integer::reduce(op, ty, old, operands).to_le_bytes()[..ty.bytes()])?;
+                    instruction.targets.iter().for_each(|target| warp.registers.row_mut(*target)[lane] = old);
+                    self.device.activity.unrepeatable |= matches!(place, Place::Global(_));
+                }
+            }
+            MemoryOp::StoreMatrix { transposed } => self.store_matrices(warp, instruction, transposed)?,
+            MemoryOp::ToGeneric(Space::Global) | MemoryOp::FromGeneric(Space::Global) => {
+                registers.compute(instruction, lanes, |[address]| address);
+            }
+            MemoryOp::ToGeneric(space) => registers.compute(instruction, lanes, |[a]| window(space) | a & 0xffff_ffff),
+            MemoryOp::FromGeneric(space) => registers.compute(instruction, lanes, |[a]| a.wrapping_sub(window(space))),
+            MemoryOp::MapToRank => registers.compute(instruction, lanes, |[address, rank]| {
+                address & !0xffff_ffff | u64::from(shared::in_block(address as u32, rank as u32))
+            }),
+        }
+        let polls = match op {
+            MemoryOp::Load { polls, .. } => polls,
+            MemoryOp::Atomic { .. } => !instruction.targets.is_empty(),
+            _ => false,
+        };
+        Ok(if polls { State::Polled(None) } else { State::Ready })
+    }
+
+    fn load(
+        &mut self,
+        warp: &mut Warp,
+        lane: usize,
+        load: &Instruction,
+        space: Space,
+        ty: Type,
+        steers: bool,
+    ) -> Result<()> {
+        let (len, total) = (ty.bytes(), ty.bytes() * load.targets.len());
+        let place = Place::new(space, warp.registers.get(load.sources[0], lane), total)?;
+        // The spare bytes let each element be read as a whole word.
+        let mut buffer = [0; MAX_VECTOR_BYTES + 8];
+        self.read(warp, lane, place, &mut buffer[..total])?;
+        for (element, target) in load.targets.iter().enumerate() {
+            let word = u64::from_le_bytes(std::array::from_fn(|byte| buffer[element * len + byte]));
+            warp.registers.row_mut(*target)[lane] = ty.extend(word);
+            if let (true, Place::Global(start)) = (steers, place) {
+                let (activity, address) = (&mut self.device.activity, start + (element * len) as u64);
+                let (base, value) = (activity.base_of(address), word & u64::MAX >> (64 - ty.bits));
+                activity.observations.insert(Observation { base, address, len, value });
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, warp: &mut Warp, lane: usize, store: &Instruction, space: Space, ty: Type) -> Result<()> {
+        let (values, len) = (&store.sources[1..], ty.bytes());
+        let place = Place::new(space, warp.registers.get(store.sources[0], lane), len * values.len())?;
+        let mut buffer = [0; MAX_VECTOR_BYTES + 8];
+        for (element, value) in values.iter().enumerate() {
+            buffer[element * len..][..8].copy_from_slice(&warp.registers.get(*value, lane).to_le_bytes());
+        }
+        self.write(warp, lane, place, &buffer[..len * values.len()])
+    }
+
+    /// `stmatrix`: eight lanes give the row addresses of each 8×8 matrix, and every lane holds two of its elements.
+    fn store_matrices(&mut self, warp: &Warp, instruction: &Instruction, transposed: bool) -> Result<()> {
+        let addresses = warp.registers.get_all(instruction.sources[0]);
+        for (source, row_addresses) in instruction.sources[1..].iter().zip(addresses.chunks(8)) {
+            let pairs: [u64; WARP_SIZE] = warp.registers.get_all(*source);
+            let element = |row: usize, column: usize| (pairs[4 * row + column / 2] >> (column % 2 * 16)) as u16;
+            for (row, address) in row_addresses.iter().map(|address| *address as u32).enumerate() {
+                ensure!(
+                    address.is_multiple_of(16),
+                    MisalignedAddress,
+                    "the row at {address:#x} is not aligned to 16 bytes"
+                );
+                let line: [[u8; 2]; 8] = std::array::from_fn(|column| {
+                    if transposed { element(column, row) } else { element(row, column) }.to_le_bytes()
+                });
+                self.shared.write(address, line.as_flattened())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, warp: &Warp, lane: usize, place: Place, into: &mut [u8]) -> Result<()> {
+        let len = into.len();
+        match place {
+            Place::Global(address) => {
+                self.device.memory.read(address, into)?;
+                self.device.activity.record(self.device.activity.base_of(address), address, len, false);
+            }
+            Place::Shared(address) => into.copy_from_slice(self.shared.slice(address, len)?),
+            Place::Local(offset) => into.copy_from_slice(&warp.local[self.local_range(lane, offset, len)?]),
+            Place::Param(offset) => {
+                let bytes = self.launch.parameters.get(offset as usize..offset as usize + len);
+                into.copy_from_slice(
+                    bytes.ok_or_else(|| error!(IllegalAddress, "{offset:#x} is past the parameters"))?,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, warp: &mut Warp, lane: usize, place: Place, from: &[u8]) -> Result<()> {
+        match place {
+            Place::Global(address) => {
+                self.device.memory.write(address, from)?;
+                self.device.activity.record(self.device.activity.base_of(address), address, from.len(), true);
+            }
+            Place::Shared(address) => self.shared.write(address, from)?,
+            Place::Local(offset) => warp.local[self.local_range(lane, offset, from.len())?].copy_from_slice(from),
+            Place::Param(_) => return Err(error!(IllegalAddress, "parameters are read-only")),
+        }
+        Ok(())
+    }
+
+    fn local_range(&self, lane: usize, offset: u32, len: usize) -> Result<Range<usize>> {
+        let (size, offset) = (self.launch.kernel.local_bytes, offset as usize);
+        ensure!(offset + len <= size, IllegalAddress, "local address {offset:#x} is outside the thread's {size} bytes");
+        Ok(lane * size + offset..lane * size + offset + len)
+    }
+}

@@ -1,0 +1,74 @@
+//! What a launch did, as far as its cost goes.
+
+use std::collections::BTreeSet;
+
+/// A run of global memory that was read or written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Access {
+    pub write: bool,
+    /// The pointer that the address was reached from, or zero.
+    pub base: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Access {
+    /// Takes in `next` if it begins within this run or right after it.
+    fn absorb(&mut self, next: &Self) -> bool {
+        let joins = (self.write, self.base) == (next.write, next.base) && (self.start..=self.end).contains(&next.start);
+        if joins {
+            self.end = self.end.max(next.end);
+        }
+        joins
+    }
+}
+
+/// A value from global memory that may have steered the launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Observation {
+    pub base: u64,
+    pub address: u64,
+    pub len: usize,
+    pub value: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Activity {
+    /// The device pointers among the parameters.
+    pointers: Vec<u64>,
+    accesses: Vec<Access>,
+    pub observations: BTreeSet<Observation>,
+    /// Matrix operations as issued, padding included.
+    pub flops: u64,
+    /// The longest that any warp slept.
+    pub waited_ns: f64,
+    /// Whether it read a clock or changed memory atomically, so that running it again has another effect.
+    pub unrepeatable: bool,
+}
+
+impl Activity {
+    pub fn new(pointers: &[u64]) -> Self {
+        Self { pointers: pointers.to_vec(), ..Self::default() }
+    }
+
+    /// The pointer that a plain address most likely came from: the nearest below it.
+    pub(super) fn base_of(&self, address: u64) -> u64 {
+        self.pointers.iter().copied().filter(|pointer| *pointer <= address).max().unwrap_or(0)
+    }
+
+    pub(super) fn record(&mut self, base: u64, start: u64, len: usize, write: bool) {
+        let access = Access { write, base, start, end: start + len as u64 };
+        if !self.accesses.last_mut().is_some_and(|last| last.absorb(&access)) {
+            self.accesses.push(access);
+        }
+    }
+
+    /// The reads and then the writes, in as few runs as cover them.
+    pub fn take_accesses(&mut self) -> Vec<Access> {
+        let mut accesses = std::mem::take(&mut self.accesses);
+        accesses.sort_unstable();
+        accesses.dedup_by(|next, kept| kept.absorb(next));
+        accesses.shrink_to_fit();
+        accesses
+    }
+}

@@ -1,0 +1,115 @@
+//! Barriers in shared memory, which count arrivals and the bytes of asynchronous copies.
+
+use super::cluster::Cluster;
+use super::shared::{self, SharedMemory};
+use super::warp::{Lanes, State, Warp};
+use crate::error::{Result, ensure, error, unsupported};
+use crate::memory::POISON;
+use crate::ptx::instruction::{Instruction, MbarrierOp, SINK};
+
+const MAX_COUNT: u32 = (1 << 20) - 1;
+
+/// It lives in its 8 bytes of shared memory, so that a kernel which overwrites them is caught.
+#[derive(Clone, Copy)]
+struct Mbarrier {
+    parity: u32,
+    expected: u32,
+    pending: u32,
+    /// Negative while a copy has landed before its bytes were announced.
+    bytes: i32,
+}
+
+impl Mbarrier {
+    /// From the lowest bit: 1 that is clear (poison sets it), 1 of parity, 20 for each count, 22 of bytes.
+    fn pack(self) -> u64 {
+        let Self { parity, expected, pending, bytes } = self;
+        u64::from(parity) << 1 | u64::from(expected) << 2 | u64::from(pending) << 22 | (i64::from(bytes) << 42) as u64
+    }
+
+    fn unpack(word: u64) -> Option<Self> {
+        let (expected, pending) = ((word >> 2) as u32 & MAX_COUNT, (word >> 22) as u32 & MAX_COUNT);
+        let mbarrier = Self { parity: (word >> 1) as u32 & 1, expected, pending, bytes: (word as i64 >> 42) as i32 };
+        (word & 1 == 0 && expected > 0 && pending <= expected).then_some(mbarrier)
+    }
+}
+
+impl SharedMemory {
+    fn load_mbarrier(&self, address: u32) -> Result<Mbarrier> {
+        let mbarrier = Mbarrier::unpack(u64::from_le_bytes(self.read(address)?));
+        mbarrier.ok_or_else(|| error!(IllegalInstruction, "no mbarrier is initialised at {address:#x}"))
+    }
+
+    fn store_mbarrier(&mut self, address: u32, mbarrier: Mbarrier) -> Result<()> {
+        ensure!(address.is_multiple_of(8), MisalignedAddress, "the mbarrier at {address:#x} is not aligned to 8 bytes");
+        self.write(address, &mbarrier.pack().to_le_bytes())
+    }
+
+    /// Adds to the bytes awaited, counts arrivals, and ends the phase if nothing is left of either.
+    pub fn signal(&mut self, address: u32, arrivals: u32, bytes: i32) -> Result<()> {
+        let mut mbarrier = self.load_mbarrier(address)?;
+        ensure!(arrivals <= mbarrier.pending, IllegalInstruction, "too many arrivals at the mbarrier at {address:#x}");
+        mbarrier.pending -= arrivals;
+        mbarrier.bytes = mbarrier.bytes.saturating_add(bytes);
+        let in_range = mbarrier.bytes.unsigned_abs() <= MAX_COUNT;
+        ensure!(in_range, IllegalInstruction, "the byte count of the mbarrier at {address:#x} overflows");
+        if mbarrier.pending == 0 && mbarrier.bytes == 0 {
+            (mbarrier.parity, mbarrier.pending) = (mbarrier.parity ^ 1, mbarrier.expected);
+        }
+        self.store_mbarrier(address, mbarrier)
+    }
+
+    pub fn describe_mbarrier(&self, address: u32) -> String {
+        match self.load_mbarrier(address) {
+            Ok(Mbarrier { expected, pending, bytes, .. }) => {
+                format!("the mbarrier at {address:#x}, which lacks {pending} of {expected} arrivals and {bytes} bytes")
+            }
+            Err(error) => error.message,
+        }
+    }
+}
+
+impl Cluster<'_, '_> {
+    pub fn mbarrier(
+        &mut self,
+        warp: &mut Warp,
+        op: MbarrierOp,
+        instruction: &Instruction,
+        lanes: Lanes,
+    ) -> Result<State> {
+        let tests = matches!(op, MbarrierOp::TestParity);
+        let wants_token = !tests && instruction.targets.iter().any(|target| *target != SINK);
+        ensure!(!wants_token, unsupported!("the state that an arrival returns"));
+
+        let mut state = State::Ready;
+        for lane in lanes.iter() {
+            let address = warp.registers.get_u32(instruction.sources[0], lane);
+            let operand = instruction.sources.get(1).map_or(1, |source| warp.registers.get_u32(*source, lane));
+            match op {
+                MbarrierOp::Init => {
+                    ensure!(
+                        (1..=MAX_COUNT).contains(&operand),
+                        IllegalInstruction,
+                        "an mbarrier cannot count {operand}"
+                    );
+                    let fresh = Mbarrier { parity: 0, expected: operand, pending: operand, bytes: 0 };
+                    self.shared.store_mbarrier(address, fresh)?;
+                }
+                MbarrierOp::Invalidate => self.shared.write(address, &[POISON; 8])?,
+                MbarrierOp::Arrive => self.shared.signal(address, operand, 0)?,
+                MbarrierOp::ArriveExpectingBytes => self.shared.signal(address, 1, operand as i32)?,
+                MbarrierOp::ExpectBytes => self.shared.signal(address, 0, operand as i32)?,
+                MbarrierOp::TestParity => {
+                    let own = shared::rank_of(address) == warp.rank;
+                    ensure!(own, IllegalInstruction, "the mbarrier at {address:#x} belongs to another block");
+                    let passed = self.shared.load_mbarrier(address)?.parity != operand & 1;
+                    warp.registers.row_mut(instruction.targets[0])[lane] = passed.into();
+                    if !passed {
+                        state = State::Polled(Some(address));
+                    }
+                }
+            }
+        }
+        self.progressed |= state == State::Ready;
+        Ok(state)
+    }
+}

@@ -1,0 +1,52 @@
+//! Special registers: where a thread is, and what time it is there.
+
+use super::cluster::Cluster;
+use super::warp::{Lanes, WARP_SIZE, Warp};
+use crate::ptx::instruction::{Instruction, Special};
+
+/// Reading a clock takes this long, so that a loop which waits for a deadline ends.
+const CLOCK_READ_NS: f64 = 32.0;
+
+impl Cluster<'_, '_> {
+    pub fn read_special(&mut self, warp: &mut Warp, special: Special, instruction: &Instruction, lanes: Lanes) {
+        let (shape, config) = (self.launch.shape, self.device.config);
+        let now_ns = self.device.start_ns + warp.waited_ns;
+        let block = self.block_position(warp.rank);
+        let block_number = self.index * u64::from(shape.blocks_per_cluster()) + u64::from(warp.rank);
+        let first_thread = warp.index as usize * WARP_SIZE;
+        warp.registers.set(instruction.targets[0], lanes, |lane| match special {
+            Special::Thread(axis) => position((first_thread + lane) as u64, shape.block)[axis].into(),
+            Special::BlockSize(axis) => shape.block[axis].into(),
+            Special::Block(axis) => block[axis].into(),
+            Special::GridSize(axis) => shape.grid[axis].into(),
+            Special::Cluster(axis) => (block[axis] / shape.cluster[axis]).into(),
+            Special::ClusterCount(axis) => shape.clusters()[axis].into(),
+            Special::BlockInCluster(axis) => (block[axis] % shape.cluster[axis]).into(),
+            Special::ClusterSize(axis) => shape.cluster[axis].into(),
+            Special::RankInCluster => warp.rank.into(),
+            Special::RanksInCluster => shape.blocks_per_cluster().into(),
+            Special::Lane => lane as u64,
+            Special::Warp => warp.index.into(),
+            Special::Sm => block_number % u64::from(config.sms),
+            Special::SmCount => config.sms.into(),
+            Special::Cycles => (now_ns * 1e-9 * config.sm_hertz()) as u64,
+            Special::Nanoseconds => now_ns as u64,
+        });
+        if matches!(special, Special::Cycles | Special::Nanoseconds) {
+            warp.waited_ns += CLOCK_READ_NS;
+            self.device.activity.unrepeatable = true;
+        }
+    }
+
+    /// `%ctaid` of the block with this rank.
+    pub fn block_position(&self, rank: u32) -> [u32; 3] {
+        let shape = self.launch.shape;
+        let (cluster, within) = (position(self.index, shape.clusters()), position(rank.into(), shape.cluster));
+        std::array::from_fn(|axis| cluster[axis] * shape.cluster[axis] + within[axis])
+    }
+}
+
+fn position(index: u64, sizes: [u32; 3]) -> [u32; 3] {
+    let [x, y, _] = sizes.map(u64::from);
+    [index % x, index / x % y, index / (x * y)].map(|coordinate| coordinate as u32)
+}

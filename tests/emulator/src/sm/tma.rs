@@ -1,0 +1,169 @@
+//! Tensor copies between global and shared memory.
+
+use std::ops::Range;
+
+use super::access::Place;
+use super::cluster::Cluster;
+use super::shared::{in_block, rank_of, ranks_in, swizzle};
+use super::warp::Warp;
+use crate::config::Fault;
+use crate::error::{Result, ensure};
+use crate::ptx::instruction::{CopyOp, Instruction, Source, Space};
+use crate::tensor_map::{ENCODED_BYTES, MAX_RANK, TensorMap};
+
+const CHUNK_BYTES: usize = 16;
+const MAX_ROW_BYTES: usize = 256 * 8;
+
+/// One box of a tensor, and where it lies in shared memory.
+#[derive(Clone, Copy)]
+struct Tile {
+    map: TensorMap,
+    corner: [i64; MAX_RANK],
+    shared: u32,
+}
+
+pub struct Load {
+    tile: Tile,
+    /// The ranks of the blocks that get a copy.
+    receivers: u16,
+    mbarrier: u32,
+    pair: bool,
+}
+
+pub struct Store<'a> {
+    instruction: &'a Instruction,
+    tile: Tile,
+}
+
+impl Tile {
+    fn rows(&self) -> u64 {
+        self.map.box_sizes[1..].iter().product()
+    }
+
+    /// The bytes of one row in global memory. These, and not its padding, count on the mbarrier.
+    fn row_bytes(&self) -> usize {
+        (self.map.box_sizes[0] * self.map.element_bits / 8) as usize
+    }
+
+    /// The part of a row that is inside the tensor: its global address, and its bytes within the row.
+    fn inside(&self, mut row: u64) -> Option<(u64, Range<usize>)> {
+        let map = &self.map;
+        let mut address = map.address;
+        for dimension in 1..map.rank {
+            let coordinate = self.corner[dimension] + (row % map.box_sizes[dimension]) as i64;
+            let coordinate = u64::try_from(coordinate).ok().filter(|coordinate| *coordinate < map.sizes[dimension])?;
+            address = address.wrapping_add(coordinate.wrapping_mul(map.strides[dimension - 1]));
+            row /= map.box_sizes[dimension];
+        }
+        let bytes = |elements: i64| elements * map.element_bits as i64 / 8;
+        let first = bytes(self.corner[0]);
+        let (start, end) = (first.max(0), (first + self.row_bytes() as i64).min(bytes(map.sizes[0] as i64)));
+        (start < end).then(|| (address.wrapping_add(start as u64), (start - first) as usize..(end - first) as usize))
+    }
+
+    /// Pairs each piece of a row with the shared address of its 16-byte chunk.
+    fn chunks<'r>(&self, row: u64, bytes: &'r mut [u8]) -> impl Iterator<Item = (u32, &'r mut [u8])> {
+        let piece = if self.map.padded { CHUNK_BYTES / 2 } else { CHUNK_BYTES };
+        let first = self.shared + (row as usize * (bytes.len() / piece) * CHUNK_BYTES) as u32;
+        (first..)
+            .step_by(CHUNK_BYTES)
+            .map(|address| swizzle(address, self.map.swizzle_bits))
+            .zip(bytes.chunks_mut(piece))
+    }
+}
+
+impl<'a> Cluster<'a, '_> {
+    pub fn tensor_copy(
+        &mut self,
+        warp: &mut Warp<'a>,
+        op: CopyOp,
+        instruction: &'a Instruction,
+        lane: usize,
+    ) -> Result<()> {
+        let sources = &instruction.sources;
+        let word = |n: usize| warp.registers.get_u32(sources[n], lane);
+        match op {
+            CopyOp::Load { rank, multicast, pair } => {
+                let tile = self.tile(warp, lane, &sources[1..2 + rank], word(0))?;
+                let (mbarrier, receiver) = (word(2 + rank), rank_of(tile.shared));
+                self.shared.slice(tile.shared, CHUNK_BYTES)?;
+                let beside = multicast || (rank_of(mbarrier) ^ receiver) <= u32::from(pair);
+                ensure!(beside, IllegalInstruction, "the mbarrier at {mbarrier:#x} is not in the block that receives");
+                let receivers = if multicast { word(3 + rank) as u16 } else { 1 << receiver };
+                self.loads.push_back((instruction, Load { tile, receivers, mbarrier, pair }));
+            }
+            CopyOp::Store { rank } => {
+                let tile = self.tile(warp, lane, &sources[..1 + rank], word(1 + rank))?;
+                ensure!(tile.corner.iter().all(|at| *at >= 0), IllegalInstruction, "a store cannot start below zero");
+                ensure!(!tile.map.padded, IllegalInstruction, "padded 4-bit values can only be loaded");
+                warp.stores[lane].push(Store { instruction, tile });
+            }
+            CopyOp::Commit => warp.stores[lane].commit(),
+            CopyOp::Wait => {
+                let pending = word(0) as usize;
+                warp.stores[lane].take_due(pending).try_for_each(|store| self.finish_store(&store))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the operand `[map, {coordinates}]`.
+    fn tile(&mut self, warp: &Warp, lane: usize, operand: &[Source], shared: u32) -> Result<Tile> {
+        let mut encoded = [0; ENCODED_BYTES];
+        self.read(warp, lane, Place::new(Space::Generic, warp.registers.get(operand[0], lane), 64)?, &mut encoded)?;
+        let mut map = TensorMap::decode(&encoded)?;
+        if self.device.config.has(&Fault::Swizzle) {
+            map.swizzle_bits = 0;
+        }
+        ensure!(map.rank == operand.len() - 1, IllegalInstruction, "the tensor map has {} dimensions", map.rank);
+        ensure!(
+            shared.is_multiple_of(128),
+            MisalignedAddress,
+            "shared address {shared:#x} is not aligned to 128 bytes"
+        );
+
+        let coordinate = |source: &Source| i64::from(warp.registers.get_u32(*source, lane) as i32);
+        let corner = std::array::from_fn(|dimension| operand.get(1 + dimension).map_or(0, coordinate));
+        let step = if map.padded { 128 } else { 128 / map.element_bits as i64 };
+        ensure!(corner[0] % step == 0, IllegalInstruction, "the first coordinate must be a multiple of {step}");
+        Ok(Tile { map, corner, shared })
+    }
+
+    pub fn finish_load(&mut self, load: &Load) -> Result<()> {
+        let tile = &load.tile;
+        let bytes = &mut [0; MAX_ROW_BYTES][..tile.row_bytes()];
+        for rank in ranks_in(load.receivers) {
+            for row in 0..tile.rows() {
+                bytes.fill(0);
+                if let Some((address, span)) = tile.inside(row) {
+                    self.device.memory.read(address, &mut bytes[span.clone()])?;
+                    self.device.activity.record(tile.map.address, address, span.len(), false);
+                }
+                tile.chunks(row, bytes)
+                    .try_for_each(|(address, piece)| self.shared.write(in_block(address, rank), piece))?;
+            }
+            // Within a pair, the mbarrier's address says which of the two blocks is told.
+            let told = if load.pair { rank & !1 | rank_of(load.mbarrier) & 1 } else { rank };
+            self.shared.signal(in_block(load.mbarrier, told), 0, -((tile.rows() as usize * bytes.len()) as i32))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish_store(&mut self, store: &Store) -> Result<()> {
+        self.store_tile(&store.tile).map_err(|error| error.within(store.instruction))
+    }
+
+    fn store_tile(&mut self, tile: &Tile) -> Result<()> {
+        let bytes = &mut [0; MAX_ROW_BYTES][..tile.row_bytes()];
+        for row in 0..tile.rows() {
+            for (address, piece) in tile.chunks(row, bytes) {
+                piece.copy_from_slice(self.shared.slice(address, piece.len())?);
+            }
+            if let Some((address, span)) = tile.inside(row) {
+                self.device.memory.write(address, &bytes[span.clone()])?;
+                self.device.activity.record(tile.map.address, address, span.len(), true);
+            }
+        }
+        Ok(())
+    }
+}
