@@ -1,13 +1,14 @@
-//! The L2: fully associative, least recently used, write-back, in sectors of 32 bytes.
+//! The L2: fully associative, least recently used, write-back, in lines of 64 bytes.
 //!
-//! It holds runs of sectors, so an access costs the host the same whatever its length.
+//! It holds runs of lines, so an access costs the host the same whatever its length.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-const SECTOR_BYTES: u64 = 32;
+/// What HBM moves at a time.
+pub const LINE_BYTES: u64 = 64;
 
-/// Sectors that were last used together, from the lowest up.
+/// Lines that were last used together, from the lowest up.
 #[derive(Clone, Copy)]
 struct Run {
     start: u64,
@@ -20,30 +21,43 @@ pub struct Cache {
     held: u64,
     /// Keyed by their end, which stays put while eviction eats them from below.
     runs: BTreeMap<u64, Run>,
-    /// The time of use and the end of each run: the first is the next to go.
-    queue: BTreeSet<(u64, u64)>,
+    /// The time and the lines of each access, oldest first. Lines used again since are skipped at eviction.
+    uses: VecDeque<(u64, Range<u64>)>,
     time: u64,
 }
 
 impl Cache {
     pub fn new(capacity: u64) -> Self {
-        Self { capacity, held: 0, runs: BTreeMap::new(), queue: BTreeSet::new(), time: 0 }
+        Self { capacity, held: 0, runs: BTreeMap::new(), uses: VecDeque::new(), time: 0 }
     }
 
     /// Goes through the bytes in order, and returns the traffic to and from DRAM. A write fetches nothing.
     pub fn access(&mut self, bytes: Range<u64>, write: bool) -> u64 {
-        let (mut start, end) = (bytes.start / SECTOR_BYTES * SECTOR_BYTES, bytes.end.next_multiple_of(SECTOR_BYTES));
-        let mut traffic = 0;
+        self.forget_stale_uses();
+        let (mut start, end) = (bytes.start / LINE_BYTES * LINE_BYTES, bytes.end.next_multiple_of(LINE_BYTES));
         self.time += 1;
+        self.uses.push_back((self.time, start..end));
+
+        let mut traffic = 0;
         while start < end {
-            start = match self.runs.range(start + 1..).next().map(|(run_end, run)| (*run_end, *run)) {
-                Some((run_end, run)) if run.start <= start => {
-                    self.refresh(start..end.min(run_end), run, run_end, write);
+            let fresh = Run { start, dirty: write, used_at: self.time };
+            start = match self.runs.range_mut(start + 1..).next() {
+                Some((&run_end, run)) if run.start <= start => {
+                    let (old, hit) = (*run, Run { dirty: run.dirty || write, ..fresh });
+                    if end < run_end {
+                        run.start = end;
+                        self.runs.insert(end, hit);
+                    } else {
+                        *run = hit;
+                    }
+                    if old.start < start {
+                        self.runs.insert(start, old);
+                    }
                     end.min(run_end)
                 }
                 next => {
                     let gap_end = next.map_or(end, |(_, run)| run.start.min(end));
-                    self.insert(gap_end, Run { start, dirty: write, used_at: self.time });
+                    self.runs.insert(gap_end, fresh);
                     self.held += gap_end - start;
                     traffic += self.evict() + if write { 0 } else { gap_end - start };
                     gap_end
@@ -53,47 +67,33 @@ impl Cache {
         traffic
     }
 
-    /// Makes a part of a run the most recently used.
-    fn refresh(&mut self, part: Range<u64>, run: Run, run_end: u64, write: bool) {
-        if run.start < part.start {
-            self.insert(part.start, run);
-        }
-        if part.end < run_end {
-            self.runs.insert(run_end, Run { start: part.end, ..run });
-        } else {
-            self.queue.remove(&(run.used_at, run_end));
-        }
-        self.insert(part.end, Run { start: part.start, dirty: run.dirty || write, used_at: self.time });
-    }
-
-    fn insert(&mut self, end: u64, mut run: Run) {
-        if let Some(&below) = self.runs.get(&run.start)
-            && (below.used_at, below.dirty) == (run.used_at, run.dirty)
-        {
-            self.runs.remove(&run.start);
-            self.queue.remove(&(below.used_at, run.start));
-            run.start = below.start;
-        }
-        self.runs.insert(end, run);
-        self.queue.insert((run.used_at, end));
-    }
-
-    /// Drops the oldest sectors until the rest fit, and returns the bytes written back.
+    /// Drops the oldest lines until the rest fit, and returns the bytes written back.
     fn evict(&mut self) -> u64 {
         let mut written = 0;
         while self.held > self.capacity {
-            let &(_, end) = self.queue.first().expect("what is held is in a run");
-            let run = self.runs.get_mut(&end).expect("the queue names only runs");
+            let (time, lines) = self.uses.front().expect("what is held was used");
+            let mut within = self.runs.range_mut(lines.start + 1..).take_while(|(end, _)| **end <= lines.end);
+            let Some((&end, run)) = within.find(|(_, run)| run.used_at == *time) else {
+                self.uses.pop_front();
+                continue;
+            };
             let dropped = (end - run.start).min(self.held - self.capacity);
             written += if run.dirty { dropped } else { 0 };
             run.start += dropped;
             self.held -= dropped;
             if run.start == end {
                 self.runs.remove(&end);
-                self.queue.pop_first();
             }
         }
         written
+    }
+
+    /// Only eviction shortens the list of uses, and work that fits in the cache causes none.
+    fn forget_stale_uses(&mut self) {
+        if self.uses.len() > 64 * (self.runs.len() + 1) {
+            self.uses = self.runs.iter().map(|(end, run)| (run.used_at, run.start..*end)).collect();
+            self.uses.make_contiguous().sort_by_key(|(time, _)| *time);
+        }
     }
 }
 
@@ -105,7 +105,7 @@ mod tests {
     fn a_second_read_hits_unless_the_first_did_not_fit() {
         let mut cache = Cache::new(1024);
         assert_eq!([cache.access(0..1024, false), cache.access(0..1024, false)], [1024, 0]);
-        assert_eq!([cache.access(4096..5152, false), cache.access(4096..5152, false)], [1056, 1056]);
+        assert_eq!([cache.access(4096..5184, false), cache.access(4096..5184, false)], [1088, 1088]);
     }
 
     #[test]
@@ -116,28 +116,29 @@ mod tests {
     }
 
     #[test]
-    fn runs_behave_like_a_list_of_single_sectors() {
-        const SECTORS: usize = 24;
-        let mut cache = Cache::new(SECTORS as u64 * SECTOR_BYTES);
+    fn runs_behave_like_a_list_of_single_lines() {
+        const LINES: usize = 24;
+        let mut cache = Cache::new(LINES as u64 * LINE_BYTES);
         let mut oldest_first: Vec<(u64, bool)> = Vec::new();
         let mut seed = 1u64;
         let mut random = |bound: u64| {
             seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             (seed >> 33) % bound
         };
-        for _ in 0..20_000 {
-            let (start, longest) = (random(2000), 1 + random(1000));
+        // Within the narrow span nothing is evicted, so stale uses pile up.
+        for span in [4000, 900, 4000].into_iter().flat_map(|span| [span; 10_000]) {
+            let (start, longest) = (random(span), 1 + random(span / 2));
             let (end, write) = (start + 1 + random(longest), random(3) == 0);
             let mut moved = 0;
-            for sector in start / SECTOR_BYTES..end.div_ceil(SECTOR_BYTES) {
-                let held = oldest_first.iter().position(|(held, _)| *held == sector).map(|at| oldest_first.remove(at));
+            for line in start / LINE_BYTES..end.div_ceil(LINE_BYTES) {
+                let held = oldest_first.iter().position(|(held, _)| *held == line).map(|at| oldest_first.remove(at));
                 moved += u64::from(held.is_none() && !write);
-                oldest_first.push((sector, write || held.is_some_and(|(_, dirty)| dirty)));
-                if oldest_first.len() > SECTORS {
+                oldest_first.push((line, write || held.is_some_and(|(_, dirty)| dirty)));
+                if oldest_first.len() > LINES {
                     moved += u64::from(oldest_first.remove(0).1);
                 }
             }
-            assert_eq!(cache.access(start..end, write), moved * SECTOR_BYTES);
+            assert_eq!(cache.access(start..end, write), moved * LINE_BYTES);
         }
     }
 }

@@ -7,7 +7,7 @@ mod trace;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use self::cache::Cache;
+use self::cache::{Cache, LINE_BYTES};
 pub use self::clock::{Clock, Completion};
 pub use self::trace::Cost;
 use self::trace::{Signature, Traces};
@@ -100,7 +100,12 @@ impl Gpu {
     }
 
     fn charge(&mut self, accesses: &[Access], flops: u64, waited_ns: f64) {
-        let bytes: u64 = accesses.iter().map(|access| self.cache.access(access.start..access.end, access.write)).sum();
+        // Neighbours whose lines touch, such as the entries of a table, go through the cache as one.
+        let runs = accesses.chunk_by(|one, next| {
+            one.write == next.write
+                && (one.end..one.end.next_multiple_of(LINE_BYTES) + LINE_BYTES).contains(&next.start)
+        });
+        let bytes: u64 = runs.map(|run| self.cache.access(run[0].start..run[run.len() - 1].end, run[0].write)).sum();
         let seconds =
             f64::max(bytes as f64 / self.config.bytes_per_second, flops as f64 / self.config.flops_per_second);
         self.clock.advance(self.config.launch_ns + seconds * 1e9 + waited_ns);

@@ -1,0 +1,153 @@
+//! The virtual clock. At the default rates a launch costs 2 µs, and 4,000 bytes cost 1 µs.
+
+mod common;
+
+use std::time::{Duration, Instant};
+
+use common::{Rig, shape, status};
+use rstar_emulator::config::{Config, Fault, Model};
+use rstar_emulator::driver::{Handle, Shape};
+use rstar_emulator::error::Status;
+
+const COPY_BYTES: u64 = 64_000;
+const COPIES: u64 = 100;
+
+/// 250 threads read as many rounds of 4,000 bytes from `%a` as the word at `%b` says.
+const READ: &str = "ld.global.u32 %r4, [%b]; mad.wide.u32 %d0, %t, 16, %a;
+    again: ld.global.v4.u32 {%r0, %r1, %r2, %r3}, [%d0]; add.u64 %d0, %d0, 4000;
+    sub.u32 %r4, %r4, 1; setp.ne.u32 %p0, %r4, 0; @%p0 bra again;";
+
+/// Events tick every half microsecond, and a line of the table may miss too.
+fn assert_near(actual: f64, expected: f64) {
+    assert!((actual - expected).abs() <= 0.6, "{actual} µs, not {expected}");
+}
+
+struct Reader {
+    rig: Rig,
+    function: Handle,
+    pool: u64,
+    rounds: u64,
+}
+
+impl Reader {
+    fn new() -> Self {
+        let mut rig = Rig::new();
+        let (function, pool) = (rig.function(READ), rig.allocate((COPIES * COPY_BYTES) as usize));
+        Self { rounds: rig.upload(&16u32.to_le_bytes()), rig, function, pool }
+    }
+
+    /// A graph of one launch for each of these copies, replayed once to warm the cache.
+    fn graph(&mut self, copies: impl Iterator<Item = u64>) -> Handle {
+        let graph = self.rig.graph(|rig| {
+            for copy in copies {
+                rig.launch(self.function, shape(1, 250), [self.pool + copy * COPY_BYTES, self.rounds]).unwrap();
+            }
+        });
+        self.rig.time_replay(graph);
+        graph
+    }
+}
+
+#[test]
+fn a_cold_read_runs_at_the_planted_bandwidth_and_a_warm_one_is_free() {
+    let Reader { mut rig, function, pool, rounds } = Reader::new();
+    for expected in [2.0 + 16.0, 2.0] {
+        assert_near(rig.time(|rig| rig.launch(function, shape(1, 250), [pool, rounds]).unwrap()), expected);
+    }
+}
+
+#[test]
+fn only_a_rotation_larger_than_the_cache_reaches_memory() {
+    let mut reader = Reader::new();
+    let (wide, narrow) = (reader.graph(0..COPIES), reader.graph((0..COPIES).map(|copy| copy % 50)));
+    assert_near(reader.rig.time_replay(narrow), 100.0 * 2.0);
+    reader.rig.time_replay(wide);
+    assert_near(reader.rig.time_replay(wide), 100.0 * 18.0);
+}
+
+#[test]
+fn a_replay_is_counted_again_when_what_steers_it_changes() {
+    let mut reader = Reader::new();
+    let graph = reader.graph(0..COPIES);
+    reader.rig.context.copy_to_device(reader.rounds, &12u32.to_le_bytes(), None).unwrap();
+    reader.rig.time_replay(graph);
+    assert_near(reader.rig.time_replay(graph), 100.0 * 14.0);
+}
+
+#[test]
+fn a_replay_that_only_moves_pointers_and_data_is_charged_but_not_run() {
+    let mut rig = Rig::new();
+    let function = rig.function("ld.global.u32 %r0, [%b]; st.global.u32 [%own], %r0;");
+    let (out, values) = (rig.allocate(8), rig.upload(&[1, 0, 0, 0, 2, 0, 0, 0]));
+    rig.launch(function, shape(1, 1), [out, values]).unwrap();
+    let graph = rig.graph(|rig| rig.launch(function, shape(1, 1), [out + 4, values + 4]).unwrap());
+    assert_near(rig.time_replay(graph), 2.0);
+    assert_eq!(rig.words(out, 2), [1, u32::MAX]);
+}
+
+#[test]
+fn a_replay_with_atomics_runs_every_time() {
+    let mut rig = Rig::new();
+    let (function, counter) = (rig.function("red.global.add.u32 [%a], 1;"), rig.upload(&[0; 4]));
+    let graph = rig.graph(|rig| rig.launch(function, shape(1, 1), [counter, 0]).unwrap());
+    (0..3).for_each(|_| rig.context.launch_graph(graph, rig.stream).unwrap());
+    assert_eq!(rig.words(counter, 1), [3]);
+}
+
+#[test]
+fn a_replay_still_faults_out_of_bounds_or_after_a_free() {
+    let Reader { mut rig, function, pool, rounds } = Reader::new();
+    let graph = rig.graph(|rig| {
+        for offset in [0, (COPIES - 1) * COPY_BYTES + 16] {
+            rig.launch(function, shape(1, 250), [pool + offset, rounds]).unwrap();
+        }
+    });
+    rig.context.launch_graph(graph, rig.stream).unwrap();
+    assert_eq!(status(rig.context.synchronize()), Status::IllegalAddress);
+
+    let mut reader = Reader::new();
+    let graph = reader.graph([0, 1].into_iter());
+    reader.rig.context.free(reader.pool, None).unwrap();
+    reader.rig.context.launch_graph(graph, reader.rig.stream).unwrap();
+    assert_eq!(status(reader.rig.context.synchronize()), Status::IllegalAddress);
+}
+
+#[test]
+fn matrix_operations_run_at_the_planted_rate() {
+    // Every row of both operands is the same 16 ones, as the descriptor has no offsets. 100 products accumulate.
+    let body =
+        "and.b32 %r4, %t, 31; mov.u32 %r5, dynamic; mad.lo.s32 %r5, %r4, 4, %r5; st.shared.u32 [%r5], 0x38383838;
+        bar.sync 0; mov.u32 %r4, 0; mov.u32 %r5, dynamic; shr.u32 %r5, %r5, 4; cvt.u64.u32 %d0, %r5;
+        wgmma.fence.sync.aligned;
+        again: setp.ne.u32 %p0, %r4, 0;
+        wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%r0, %r1, %r2, %r3}, %d0, %d0, %p0, 1, 1;
+        add.u32 %r4, %r4, 1; setp.lt.u32 %p0, %r4, 100; @%p0 bra again;
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; st.global.u32 [%own], %r3;";
+    let mut rig = Rig::with(Config { flops_per_second: 1e10, ..Config::new(Model::H100) });
+    let (function, out) = (rig.function(body), rig.allocate(512));
+    let shape = Shape { dynamic_shared_bytes: 128, ..shape(1, 128) };
+    let flops = 100.0 * 2.0 * 64.0 * 8.0 * 32.0;
+    assert_near(rig.time(|rig| rig.launch(function, shape, [out, 0]).unwrap()), 2.0 + flops / 1e4);
+    assert_eq!(rig.words(out, 128), [3200f32.to_bits(); 128]);
+}
+
+#[test]
+fn sleeping_advances_the_timer_and_the_cycle_counter() {
+    let body = "mov.u64 %d0, %globaltimer; mov.u64 %d1, %clock64; nanosleep.u32 500000;
+        mov.u64 %d2, %globaltimer; mov.u64 %d3, %clock64; sub.u64 %d2, %d2, %d0; sub.u64 %d3, %d3, %d1;
+        st.global.u32 [%a], %d2; st.global.u32 [%a+4], %d3;";
+    let words = Rig::new().run(body, shape(1, 1), 2, 0).unwrap();
+    let (nanoseconds, cycles) = (f64::from(words[0]), f64::from(words[1]));
+    assert_near(nanoseconds / 1e3, 500.0);
+    let flops_per_second = cycles / nanoseconds * 1e9 * 4.0 * 16384.0;
+    assert!((flops_per_second / 1.5e12 - 1.0).abs() < 1e-3, "{flops_per_second}");
+}
+
+#[test]
+fn synchronising_takes_the_virtual_time_even_when_the_events_lie() {
+    let mut rig = Rig::with(Config { launch_ns: 50e6, faults: vec![Fault::Timer], ..Config::new(Model::B200) });
+    let function = rig.function("");
+    let started = Instant::now();
+    assert_near(rig.time(|rig| rig.launch(function, shape(1, 1), [0, 0]).unwrap()), 1000.0);
+    assert!(started.elapsed() >= Duration::from_millis(50));
+}

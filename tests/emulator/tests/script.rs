@@ -1,0 +1,51 @@
+//! The command line of `scripts/emulate`.
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+/// The script only links to the library, so any file can stand in for it.
+fn emulate(arguments: &[&str]) -> Output {
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in.so");
+    std::fs::write(&library, "").unwrap();
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/emulate"));
+    script.args(arguments).env("RSTAR_EMULATOR_LIBRARY", library).env("RSTAR_EMULATOR_GPUS", "9").output().unwrap()
+}
+
+#[test]
+fn the_command_gets_the_settings_and_the_libraries_and_gives_the_exit_code() {
+    let report = r#"cd "${LD_LIBRARY_PATH%%:*}" && ls -L libcuda.so libnvidia-ml.so.1 &&
+        echo $RSTAR_EMULATOR_LAUNCH_US $RSTAR_EMULATOR_FAULTS $RSTAR_EMULATOR_GPUS; exit 7"#;
+    let output = emulate(&["--launch-us", "0.5", "--fault", "timer", "--fault", "hang=gemm", "--", "sh", "-c", report]);
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "libcuda.so\nlibnvidia-ml.so.1\n0.5 timer hang=gemm\n");
+    assert_eq!(output.status.code(), Some(7));
+}
+
+#[test]
+fn bad_usage_exits_with_2_and_names_the_cause() {
+    for (arguments, named) in [
+        (&["--gpu", "a100", "--", "true"][..], "a100"),
+        (&["--fault", "gremlins", "--", "true"], "gremlins"),
+        (&["--fault", "crash=", "--", "true"], "crash="),
+        (&["--gbps", "0.0", "--", "true"], "zero"),
+        (&["--sms"], "--sms"),
+        (&["true"], "after --"),
+        (&["--"], "no command"),
+        (&[], "no command"),
+    ] {
+        let output = emulate(arguments);
+        assert_eq!(output.status.code(), Some(2), "{arguments:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(named), "{output:?}");
+    }
+}
+
+#[test]
+fn every_fault_in_the_help_is_known_to_the_script_and_to_the_library() {
+    let help = String::from_utf8(emulate(&["--help"]).stdout).unwrap();
+    let list = help.split_once("may be repeated:").unwrap().1.split_once("TEXT picks").unwrap().0;
+    let faults: Vec<_> = list.split(',').map(str::trim).collect();
+    assert_eq!(faults.len(), 13);
+    for fault in faults {
+        assert!(fault.parse::<rstar_emulator::config::Fault>().is_ok(), "{fault}");
+        assert!(emulate(&["--fault", fault, "--", "true"]).status.success(), "{fault}");
+    }
+}
