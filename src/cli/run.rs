@@ -12,7 +12,7 @@ use crate::measure::grid::Grid;
 use crate::measure::preview::preview;
 use crate::measure::sweep::Sweep;
 use crate::measure::{MeasureError, supervisor};
-use crate::record::result::RunResult;
+use crate::record::result::{RunResult, write_result};
 use crate::record::setup::Setup;
 use crate::report;
 use crate::spec::catalogue::Catalogue;
@@ -91,7 +91,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
 
     let result = fit_run(sweep.measurement());
     // Each is tried whatever becomes of the other, so that one full disk does not lose the result.
-    let (written, printed) = (result.write(&folder), print(&result, json, report::result::render));
+    let (written, printed) = (write_result(&result, &folder), print(&result, json, report::result::render));
     tell(&format!("Wrote {}", written?.display()));
     printed.map(|()| exit_for(&result))
 }

@@ -1,8 +1,11 @@
 //! From timings to r*, its interval, or a refusal. Pure functions.
 
+mod communication;
 pub mod curve;
+pub mod entry;
 mod interval;
 pub mod knee;
+mod link;
 mod refusal;
 pub mod run;
 mod solver;

@@ -3,6 +3,7 @@
 use statrs::statistics::{Data, OrderStatistics};
 
 use super::curve::{Curve, Timing};
+use super::entry::{Subject, entry};
 use super::interval::repeatability;
 use super::knee::{Knee, Refusal};
 use super::solver::Shape;
@@ -10,7 +11,7 @@ use crate::record::SCHEMA;
 use crate::record::fit::{Fit, Reason};
 use crate::record::point::{Point, Series, TileChoice};
 use crate::record::result::{Measurement, Origin, RunResult};
-use crate::spec::threshold::{Rates, smallest_ep};
+use crate::spec::threshold::Rates;
 use crate::spec::units::{Mhz, Micros, Tflops};
 
 pub fn fit_run(measurement: Measurement) -> RunResult {
@@ -20,6 +21,7 @@ pub fn fit_run(measurement: Measurement) -> RunResult {
         origin: if setup.device.is_emulated() { Origin::Emulated } else { Origin::Measured },
         fits: setup.series().into_iter().map(|series| fit_series(&measurement, series)).collect(),
         links: Vec::new(),
+        domain: None,
         measurement,
     }
 }
@@ -28,36 +30,23 @@ fn fit_series(run: &Measurement, series: Series) -> Fit {
     let setup = &run.setup;
     let (precision, gpu) = (setup.kernel.precision, setup.device.gpu.as_ref());
     let points: Vec<_> = run.points.iter().filter(|point| point.series == series).collect();
-    let outcome = fit_unless_disturbed(run, &curve(run, series, &points, |point| Some(point.time_us)));
-    let knee = outcome.as_ref().ok();
-
-    let peak = run.ceilings.or(setup.datasheet.as_ref().and_then(|sheet| sheet.peak(precision)));
+    let curve = curve(run, series, &points, |point| Some(point.time_us));
+    let subject = Subject {
+        kernel: &setup.kernel.name,
+        scope: "gemm",
+        model: &setup.model,
+        peak: run.ceilings.or(setup.datasheet.as_ref().and_then(|sheet| sheet.peak(precision))),
+        decode_tokens: setup.config.decode_tokens,
+    };
+    let fit = entry(&subject, &curve, fit_unless_disturbed(run, &curve));
     let peak_device_clocks =
         gpu.and_then(|gpu| Some(Rates { tbps: gpu.memory_tbps, tflops: tflops_at(run, gpu.max_clock_mhz)? }));
-    let formula = peak.map(|peak| peak.threshold(precision));
-    let ep_min = |r_star| smallest_ep(r_star, &setup.model, setup.config.decode_tokens);
     Fit {
-        kernel: setup.kernel.name.clone(),
-        precision,
-        scope: "gemm".into(),
-        series,
-        r_star: knee.map(|knee| knee.r_star),
-        interval: knee.map(|knee| knee.interval),
-        repeatability: knee.and_then(|_| repeatability(&r_star_by_round(run, series, &points))),
-        r_star_upper_bound: outcome.as_ref().err().and_then(|refusal| refusal.upper_bound),
-        r_star_formula: formula,
-        r_star_formula_with_activations: peak.and_then(|peak| peak.threshold_with_activations(precision, &setup.model)),
+        series: Some(series),
+        repeatability: fit.r_star.and_then(|_| repeatability(&r_star_by_round(run, series, &points))),
         r_star_formula_device_clocks: peak_device_clocks.map(|peak| peak.threshold(precision)),
-        peak,
         peak_device_clocks,
-        tbps: knee.map(|knee| knee.achieved.tbps),
-        tflops: knee.map(|knee| knee.achieved.tflops),
-        t0_us: knee.map(|knee| knee.t0),
-        ep_min: knee.map(|knee| ep_min(knee.r_star)),
-        ep_min_formula: formula.map(ep_min),
-        apparent_only: points.first().is_some_and(|first| points.iter().all(|point| point.experts == first.experts)),
-        details: knee.map(|knee| knee.details.clone()),
-        refused: outcome.err().map(|refusal| refusal.reasons).unwrap_or_default(),
+        ..fit
     }
 }
 

@@ -115,8 +115,9 @@ pub struct Fit {
     pub precision: Precision,
     /// What the times cover.
     pub scope: String,
+    /// Known only for rstar's own runs.
     #[serde(flatten)]
-    pub series: Series,
+    pub series: Option<Series>,
     pub r_star: Option<f64>,
     pub interval: Option<(f64, f64)>,
     /// The Student-t 95% interval of r* over rounds.

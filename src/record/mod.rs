@@ -1,8 +1,10 @@
 //! Everything that is stored: the result and the journal that leads to it.
 
+pub mod communication;
 pub mod diagnosis;
 pub mod fit;
 pub mod journal;
+pub mod link;
 pub mod point;
 pub mod preview;
 pub mod result;

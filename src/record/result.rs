@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::fit::Fit;
+use super::link::Link;
 use super::point::Point;
 use super::setup::Setup;
 use super::{StoreError, io_error};
@@ -20,6 +21,7 @@ pub const RESULT_FILE: &str = "result.json";
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     Measured,
+    Imported,
     Emulated,
 }
 
@@ -30,7 +32,9 @@ pub struct RunResult {
     /// The headline comes first.
     pub fits: Vec<Fit>,
     /// All-to-all fits. A single device has none.
-    pub links: Vec<serde_json::Value>,
+    pub links: Vec<Link>,
+    /// How many GPUs could write to each other's memory, where links were measured.
+    pub domain: Option<u32>,
     #[serde(flatten)]
     pub measurement: Measurement,
 }
@@ -83,20 +87,18 @@ pub enum FailureKind {
     Hang,
 }
 
-impl RunResult {
-    /// Writes beside the target and renames, so that a reader never sees half a result.
-    pub fn write(&self, folder: &Path) -> Result<PathBuf, StoreError> {
-        let path = folder.join(RESULT_FILE);
-        let partial = path.with_extension("json.partial");
-        let write = || -> io::Result<()> {
-            let mut file = File::create(&partial)?;
-            file.write_all((serde_json::to_string_pretty(self)? + "\n").as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&partial, &path)
-        };
-        write().map_err(io_error(&path))?;
-        Ok(path)
-    }
+/// Writes beside the target and renames, so that a reader never sees half a result.
+pub fn write_result(result: &impl Serialize, folder: &Path) -> Result<PathBuf, StoreError> {
+    let path = folder.join(RESULT_FILE);
+    let partial = path.with_extension("json.partial");
+    let write = || -> io::Result<()> {
+        let mut file = File::create(&partial)?;
+        file.write_all((serde_json::to_string_pretty(result)? + "\n").as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&partial, &path)
+    };
+    write().map_err(io_error(&path))?;
+    Ok(path)
 }
 
 impl fmt::Display for FailureKind {

@@ -1,5 +1,6 @@
 //! Records as text for people.
 
+mod communication;
 pub mod diagnosis;
 pub mod preview;
 pub mod result;

@@ -12,7 +12,7 @@ pub fn render(result: &RunResult) -> String {
     let run = &result.measurement;
     let mut sections = vec![heading(&run.setup)];
     if let Some((headline, others)) = result.fits.split_first() {
-        let points: Vec<_> = run.points.iter().filter(|point| point.series == headline.series).collect();
+        let points: Vec<_> = run.points.iter().filter(|point| Some(point.series) == headline.series).collect();
         sections.extend((!points.is_empty()).then(|| times(&points)));
         sections.extend(circumstances(run, headline, &points));
         sections.extend((!others.is_empty()).then(|| other_fits(others)));
@@ -108,9 +108,9 @@ fn conditions(rounds: &[&Round]) -> Option<String> {
 fn other_fits(fits: &[Fit]) -> String {
     let row = |fit: &Fit| match fit.tbps.zip(fit.tflops).zip(fit.t0_us) {
         Some(((tbps, tflops), t0)) => {
-            vec![fit.series.to_string(), format!("r* {}", threshold(fit)), format!("{tbps}, {tflops}, {t0} fixed")]
+            vec![list(fit.series), format!("r* {}", threshold(fit)), format!("{tbps}, {tflops}, {t0} fixed")]
         }
-        None => vec![fit.series.to_string(), format!("r* {}", threshold(fit)), list(&fit.refused)],
+        None => vec![list(fit.series), format!("r* {}", threshold(fit)), list(&fit.refused)],
     };
     format!("Other fits:\n{}", text_table(fits.iter().map(row)))
 }
@@ -141,7 +141,7 @@ fn summary(result: &RunResult, fit: &Fit) -> String {
         filled.map(|(name, found, formula)| vec![name.into(), found.unwrap_or_default(), formula.unwrap_or_default()]),
     );
 
-    let mut lines = vec![format!("Threshold for the GEMMs alone ({}):\n{table}", fit.series)];
+    let mut lines = vec![format!("Threshold for the GEMMs alone ({}):\n{table}", list(fit.series))];
     lines.extend(fit.refused.iter().map(|reason| format!("No r* ({reason}): {}.", reason.advice())));
     if fit.apparent_only && fit.r_star.is_some() {
         lines.push("This knee is only apparent: with one expert count, a fixed cost reads as low bandwidth.".into());

@@ -2,11 +2,13 @@
 
 pub mod catalogue;
 pub mod config;
+pub mod exchange;
 pub mod hardware;
 pub mod input;
 pub mod model;
 mod model_file;
 pub mod precision;
 pub mod threshold;
+pub mod traffic;
 pub mod units;
 pub mod workload;

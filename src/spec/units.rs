@@ -66,6 +66,10 @@ quantity!(
     Tbps
 );
 quantity!(
+    /// A link speed in 10⁹ bytes a second, one way.
+    Gbps
+);
+quantity!(
     /// An arithmetic rate in 10¹² floating-point operations a second.
     Tflops
 );
@@ -94,29 +98,25 @@ impl From<Duration> for Micros {
     }
 }
 
-impl Tbps {
-    /// The rate of moving `bytes` in `time`.
-    pub fn of(bytes: f64, time: Micros) -> Self {
-        Self(bytes / time.0 / 1e6)
-    }
+macro_rules! rate {
+    ($name:ident, $per_microsecond:literal) => {
+        impl $name {
+            /// The rate of getting through `amount` bytes or operations in `time`.
+            pub fn of(amount: f64, time: Micros) -> Self {
+                Self(amount / time.0 / $per_microsecond)
+            }
 
-    /// The time that `bytes` take at this rate.
-    pub fn time_for(self, bytes: f64) -> Micros {
-        Micros(bytes / self.0 / 1e6)
-    }
+            /// The time that `amount` bytes or operations take at this rate.
+            pub fn time_for(self, amount: f64) -> Micros {
+                Micros(amount / self.0 / $per_microsecond)
+            }
+        }
+    };
 }
 
-impl Tflops {
-    /// The rate of doing `operations` in `time`.
-    pub fn of(operations: f64, time: Micros) -> Self {
-        Self(operations / time.0 / 1e6)
-    }
-
-    /// The time that `operations` take at this rate.
-    pub fn time_for(self, operations: f64) -> Micros {
-        Micros(operations / self.0 / 1e6)
-    }
-}
+rate!(Gbps, 1e3);
+rate!(Tbps, 1e6);
+rate!(Tflops, 1e6);
 
 /// At least three significant digits, and never an exponent.
 pub(crate) fn rounded(value: f64) -> String {
@@ -133,6 +133,12 @@ impl fmt::Display for Micros {
 impl fmt::Display for Tbps {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.0 < 0.5 { write!(f, "{} GB/s", rounded(self.0 * 1e3)) } else { write!(f, "{} TB/s", rounded(self.0)) }
+    }
+}
+
+impl fmt::Display for Gbps {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} GB/s", rounded(self.0))
     }
 }
 

@@ -1,0 +1,30 @@
+CARGO ?= cargo
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RSTAR := $(TARGET)/release/rstar
+
+.PHONY: run build test lint dist toolchain
+
+# Pass flags as in `make run ARGS="standard --precision fp8"`.
+run: build
+	$(RSTAR) run $(if $(filter --device%,$(ARGS)),,--device auto) $(ARGS)
+
+build: toolchain
+	$(CARGO) build --locked --release
+
+# The tests drive the release binary, and the emulator is too slow without optimisation.
+test: lint
+	scripts/toolchain disassembler
+	$(CARGO) build --locked --release --package rstar-emulator
+	$(CARGO) test --locked --release --workspace --no-fail-fast
+
+lint: toolchain
+	$(CARGO) fmt --all --check
+	scripts/lint-sources
+	$(CARGO) clippy --locked --release --workspace --all-targets -- --deny warnings
+
+dist: build
+	install -D $(RSTAR) dist/rstar
+	@echo "Copy dist/rstar to the GPU node. It needs no CUDA toolkit there."
+
+toolchain:
+	scripts/toolchain nvcc deepgemm

@@ -1,0 +1,111 @@
+//! Least squares on ln t for  t = α + bytes / β.
+
+use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
+use nalgebra::{DVector, Dyn, MatrixXx2, Owned, U2, Vector2};
+
+use super::curve::median;
+use crate::record::link::LinkFit;
+use crate::spec::units::{Gbps, Micros};
+
+const FEWEST_SIZES: usize = 3;
+
+impl LinkFit {
+    /// Fits pairs of the bytes that leave one GPU and the time taken. Duplicate sizes give their median.
+    ///
+    /// `None` for fewer than three sizes, or when the time does not even double, since β is then a guess.
+    pub fn of(transfers: &[(f64, Micros)]) -> Option<Self> {
+        let is_sound = |(bytes, time): &(f64, Micros)| [*bytes, time.0].iter().all(|x| x.is_finite() && *x > 0.0);
+        let mut transfers: Vec<_> = transfers.iter().copied().filter(is_sound).collect();
+        transfers.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let merge = |same: &[(f64, Micros)]| (same[0].0, Micros(median(same.iter().map(|(_, time)| time.0))));
+        let transfers: Vec<_> = transfers.chunk_by(|a, b| a.0 == b.0).map(merge).collect();
+        let shortest = transfers.iter().map(|(_, time)| time.0).fold(f64::INFINITY, f64::min);
+        if transfers.len() < FEWEST_SIZES || transfers.last()?.1.0 < 2.0 * shortest {
+            return None;
+        }
+        let best_gbps = transfers.iter().map(|&(bytes, time)| Gbps::of(bytes, time)).reduce(Gbps::max)?;
+        let start = Line { transfers: &transfers, logs: Vector2::new(shortest.ln(), best_gbps.0.ln()) };
+        let (line, _) = LevenbergMarquardt::new().with_scale_diag(false).minimize(start);
+        let errors = || transfers.iter().map(|&(bytes, time)| (line.time(bytes) / time - 1.0).abs());
+        Some(Self {
+            alpha_us: line.alpha(),
+            beta_gbps: line.beta(),
+            best_gbps,
+            residual_median: median(errors()),
+            residual_max: errors().fold(0.0, f64::max),
+            points: transfers.len(),
+        })
+    }
+
+    /// The time in which `bytes` leave one GPU.
+    pub fn time_for(&self, bytes: f64) -> Micros {
+        self.alpha_us + self.beta_gbps.time_for(bytes)
+    }
+}
+
+struct Line<'a> {
+    transfers: &'a [(f64, Micros)],
+    /// ln α and ln β, which keeps both positive.
+    logs: Vector2<f64>,
+}
+
+impl Line<'_> {
+    fn alpha(&self) -> Micros {
+        Micros(self.logs[0].exp())
+    }
+
+    fn beta(&self) -> Gbps {
+        Gbps(self.logs[1].exp())
+    }
+
+    fn time(&self, bytes: f64) -> Micros {
+        self.alpha() + self.beta().time_for(bytes)
+    }
+}
+
+impl LeastSquaresProblem<f64, Dyn, U2> for Line<'_> {
+    type ResidualStorage = Owned<f64, Dyn>;
+    type JacobianStorage = Owned<f64, Dyn, U2>;
+    type ParameterStorage = Owned<f64, U2>;
+
+    fn set_params(&mut self, logs: &Vector2<f64>) {
+        self.logs = *logs;
+    }
+
+    fn params(&self) -> Vector2<f64> {
+        self.logs
+    }
+
+    fn residuals(&self) -> Option<DVector<f64>> {
+        Some(self.transfers.iter().map(|&(bytes, time)| (self.time(bytes) / time).ln()).collect::<Vec<_>>().into())
+    }
+
+    fn jacobian(&self) -> Option<MatrixXx2<f64>> {
+        Some(MatrixXx2::from_fn(self.transfers.len(), |row, column| {
+            let fixed_share = self.alpha() / self.time(self.transfers[row].0);
+            if column == 0 { fixed_share } else { fixed_share - 1.0 }
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn transfers(largest_power: i32) -> Vec<(f64, Micros)> {
+        let time = |bytes| Micros(12.0) + Gbps(560.0).time_for(bytes);
+        (10..=largest_power).map(|power| 2f64.powi(power)).map(|bytes| (bytes, time(bytes))).collect()
+    }
+
+    #[test]
+    fn recovers_a_planted_line() {
+        let fit = LinkFit::of(&transfers(28)).unwrap();
+        assert!((fit.alpha_us.0 - 12.0).abs() < 1e-4 && (fit.beta_gbps.0 - 560.0).abs() < 1e-2, "{fit:?}");
+    }
+
+    #[test]
+    fn sizes_that_never_leave_the_fixed_cost_give_no_fit() {
+        assert_eq!(LinkFit::of(&transfers(20)), None);
+        assert_eq!(LinkFit::of(&[]), None);
+    }
+}
