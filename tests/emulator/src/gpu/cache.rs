@@ -38,7 +38,7 @@ impl Cache {
         self.time += 1;
         self.uses.push_back((self.time, start..end));
 
-        let mut traffic = 0;
+        let (first, mut traffic) = (start, 0);
         while start < end {
             let fresh = Run { start, dirty: write, used_at: self.time };
             start = match self.runs.range_mut(start + 1..).next() {
@@ -63,8 +63,21 @@ impl Cache {
                     gap_end
                 }
             };
+            if fresh.start > first {
+                self.join(fresh.start, start);
+            }
         }
         traffic
+    }
+
+    /// Makes one run of the two that end here, if they are alike. Without this, runs would only ever split.
+    fn join(&mut self, lower_end: u64, upper_end: u64) {
+        if let (Some(&lower), Some(&upper)) = (self.runs.get(&lower_end), self.runs.get(&upper_end))
+            && (lower.used_at, lower.dirty) == (upper.used_at, upper.dirty)
+        {
+            self.runs.remove(&lower_end);
+            self.runs.insert(upper_end, lower);
+        }
     }
 
     /// Drops the oldest lines until the rest fit, and returns the bytes written back.
@@ -113,6 +126,15 @@ mod tests {
         let mut cache = Cache::new(1024);
         assert_eq!(cache.access(0..256, true), 0);
         assert_eq!(cache.access(4096..5120, false), 1024 + 256);
+    }
+
+    #[test]
+    fn pieces_that_are_used_together_become_one_run() {
+        let mut cache = Cache::new(1024);
+        for piece in 0..8 {
+            cache.access(128 * piece..128 * piece + 64, false);
+        }
+        assert_eq!((cache.access(0..1024, false), cache.runs.len()), (512, 1));
     }
 
     #[test]
