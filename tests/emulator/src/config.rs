@@ -1,5 +1,6 @@
 //! The machine to emulate, read from the `RSTAR_EMULATOR_*` variables that `scripts/emulate` sets.
 
+use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use crate::error::{Result, ensure, error};
@@ -58,6 +59,13 @@ pub enum Fault {
     NoNvml,
     Timer,
     BrokenDriver,
+    NoPeerAccess,
+    NoImex,
+    MissingFence,
+    /// These three name a GPU by its physical index.
+    LostWrites(usize),
+    Dies(usize),
+    Slow(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +81,13 @@ pub struct Config {
     pub model: Model,
     pub name: String,
     pub gpus: usize,
+    pub gpus_per_node: usize,
+    /// Whether one NVLink fabric joins all the nodes.
+    pub fabric: bool,
+    pub link_bytes_per_second: f64,
+    pub link_ns: f64,
+    /// As `ncclGetVersion` gives it: 22809 is 2.28.9.
+    pub nccl_version: u32,
     pub sms: u32,
     pub bytes_per_second: f64,
     pub flops_per_second: f64,
@@ -95,6 +110,11 @@ impl Config {
             model,
             name: name.into(),
             gpus: 1,
+            gpus_per_node: usize::MAX,
+            fabric: false,
+            link_bytes_per_second: 0.5e9,
+            link_ns: 100e3,
+            nccl_version: 22809,
             sms: 4,
             bytes_per_second: 4e9,
             flops_per_second,
@@ -113,6 +133,11 @@ impl Config {
             model: defaults.model,
             name: setting("NAME")?.unwrap_or(defaults.name),
             gpus: setting("GPUS")?.unwrap_or(defaults.gpus),
+            gpus_per_node: setting("GPUS_PER_NODE")?.map_or(defaults.gpus_per_node, NonZeroUsize::get),
+            fabric: setting("FABRIC")?.unwrap_or(defaults.fabric),
+            link_bytes_per_second: setting("LINK_GBPS")?.map_or(defaults.link_bytes_per_second, |gbps: f64| gbps * 1e9),
+            link_ns: setting("LINK_US")?.map_or(defaults.link_ns, |us: f64| us * 1e3),
+            nccl_version: setting("NCCL")?.unwrap_or(defaults.nccl_version),
             sms: setting("SMS")?.unwrap_or(defaults.sms),
             bytes_per_second: setting("GBPS")?.map_or(defaults.bytes_per_second, |gbps: f64| gbps * 1e9),
             flops_per_second: setting("TFLOPS")?.map_or(defaults.flops_per_second, |tflops: f64| tflops * 1e12),
@@ -122,7 +147,7 @@ impl Config {
             order: setting("ORDER")?.unwrap_or(defaults.order),
             faults: faults.lines().map(|fault| parse("FAULTS", fault)).collect::<Result<_>>()?,
         };
-        let rates = [config.bytes_per_second, config.flops_per_second, config.sms.into()];
+        let rates = [config.bytes_per_second, config.flops_per_second, config.link_bytes_per_second, config.sms.into()];
         ensure!(rates.iter().all(|rate| *rate > 0.0), InvalidValue, "the rates and the SM count must be positive");
         Ok(config)
     }
@@ -135,6 +160,10 @@ impl Config {
         self.faults
             .iter()
             .any(|fault| matches!(fault, Fault::Kernel(kind, text) if *kind == wanted && entry.contains(text)))
+    }
+
+    pub fn node_of(&self, gpu: usize) -> usize {
+        gpu / self.gpus_per_node
     }
 
     /// The SM clock at which the tensor cores' peak is the planted rate.
@@ -196,11 +225,18 @@ impl FromStr for Fault {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
+        let gpu = |index: &str| index.parse().map_err(|_| UnknownName);
         Ok(match (text, text.split_once('=')) {
             (_, Some(("wrong-output", entry))) => Self::Kernel(KernelFault::WrongOutput, entry.into()),
             (_, Some(("crash", entry))) => Self::Kernel(KernelFault::Crash, entry.into()),
             (_, Some(("hang", entry))) => Self::Kernel(KernelFault::Hang, entry.into()),
             (_, Some(("replay-crash", entry))) => Self::Kernel(KernelFault::ReplayCrash, entry.into()),
+            (_, Some(("lost-writes", index))) => Self::LostWrites(gpu(index)?),
+            (_, Some(("dies", index))) => Self::Dies(gpu(index)?),
+            (_, Some(("slow", index))) => Self::Slow(gpu(index)?),
+            ("no-peer-access", _) => Self::NoPeerAccess,
+            ("no-imex", _) => Self::NoImex,
+            ("missing-fence", _) => Self::MissingFence,
             ("swizzle", _) => Self::Swizzle,
             ("descriptor-offsets", _) => Self::DescriptorOffsets,
             ("scale-column", _) => Self::ScaleColumn,

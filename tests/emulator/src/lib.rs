@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda.so` and `libnvidia-ml.so.1` that runs PTX on the CPU, against a virtual clock.
+//! A stand-in for `libcuda.so`, `libnvidia-ml.so.1` and `libnccl.so.2` that runs PTX on the CPU, against a virtual clock.
 //!
 //! Each layer uses only those below it:
 //!
@@ -6,6 +6,7 @@
 //! | --- | --- |
 //! | [`abi`] | The exported C functions: pointers in, status codes out |
 //! | [`driver`] | A context: modules, streams, events, graphs, and the driver's argument checks |
+//! | `nccl` | Teams of ranks, and the messages between their processes |
 //! | `gpu` | What work costs: the L2 cache, the clock, and the reuse of counted launches |
 //! | `sm` | The interpreter: warps, barriers, tensor copies and tensor cores |
 //! | `ptx`, `memory`, [`tensor_map`] | What the interpreter reads: decoded kernels, device memory, descriptors |
@@ -18,6 +19,7 @@ pub mod driver;
 pub mod error;
 mod gpu;
 mod memory;
+mod nccl;
 mod ptx;
 mod sm;
 pub mod tensor_map;

@@ -42,10 +42,17 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
 fn every_fault_in_the_help_is_known_to_the_script_and_to_the_library() {
     let help = String::from_utf8(emulate(&["--help"]).stdout).unwrap();
     let list = help.split_once("may be repeated:").unwrap().1.split_once("TEXT picks").unwrap().0;
-    let faults: Vec<_> = list.split(',').map(str::trim).collect();
-    assert_eq!(faults.len(), 13);
+    let faults: Vec<_> = list.split(',').map(|fault| fault.trim().replace("=N", "=2")).collect();
+    assert_eq!(faults.len(), 19);
     for fault in faults {
         assert!(fault.parse::<rstar_emulator::config::Fault>().is_ok(), "{fault}");
-        assert!(emulate(&["--fault", fault, "--", "true"]).status.success(), "{fault}");
+        assert!(emulate(&["--fault", &fault, "--", "true"]).status.success(), "{fault}");
     }
+}
+
+#[test]
+fn nccl_is_linked_under_its_versioned_name_unless_it_is_left_out() {
+    let list = r#"ls "${LD_LIBRARY_PATH%%:*}" | grep nccl"#;
+    assert_eq!(emulate(&["--", "sh", "-c", list]).stdout, b"libnccl.so.2\n");
+    assert_eq!(emulate(&["--nccl", "none", "--", "sh", "-c", list]).stdout, b"");
 }

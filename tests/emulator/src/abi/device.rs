@@ -90,6 +90,7 @@ fn attribute(config: &Config, name: c_uint) -> Result<u32> {
     const COMPUTE_CAPABILITY_MINOR: c_uint = 76;
     const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_uint = 97;
     const MEMORY_POOLS_SUPPORTED: c_uint = 115;
+    const HANDLE_TYPE_FABRIC_SUPPORTED: c_uint = 128;
 
     let kilohertz = |hertz: f64| (hertz / 1e3).round() as u32;
     Ok(match name {
@@ -105,6 +106,7 @@ fn attribute(config: &Config, name: c_uint) -> Result<u32> {
         COMPUTE_CAPABILITY_MINOR => config.model.architecture() % 10,
         MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => SHARED_BYTES_OPT_IN,
         MEMORY_POOLS_SUPPORTED => 1,
+        HANDLE_TYPE_FABRIC_SUPPORTED => config.fabric.into(),
         _ => return Err(unsupported!("device attribute {name}")),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use super::process::{call_and_wait, call_in_context};
+use super::process::{after_backlog, call, call_and_wait, call_in_context};
 use super::{Code, Out, array, put};
 use crate::driver::Handle;
 use crate::error::ensure;
@@ -27,7 +27,7 @@ pub extern "C" fn cuMemAllocAsync(address: Out<u64>, len: usize, stream: Handle)
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: u64) -> Code {
-    call_in_context(|context| context.free(address, None))
+    call(|| after_backlog(|context| context.free(address, None)))
 }
 
 #[unsafe(no_mangle)]
@@ -38,7 +38,7 @@ pub extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuMemcpyHtoD_v2(to: u64, from: *const u8, len: usize) -> Code {
     // SAFETY: the caller gives `len` bytes.
-    call_in_context(|context| context.copy_to_device(to, unsafe { array(from, len) }?, None))
+    call(|| after_backlog(|context| context.copy_to_device(to, unsafe { array(from, len) }?, None)))
 }
 
 #[unsafe(no_mangle)]

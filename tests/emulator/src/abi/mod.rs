@@ -1,15 +1,17 @@
-//! The C functions of the CUDA driver and of NVML, under their exported names.
+//! The C functions of the CUDA driver, NVML and NCCL, under their exported names.
 //!
 //! # Safety
 //!
-//! Each function has the contract that `cuda.h` or `nvml.h` gives it: a pointer is null, or valid for what it names.
+//! Each function has the contract that `cuda.h`, `nvml.h` or `nccl.h` gives it: a pointer is null, or valid for what it names.
 
 #![expect(clippy::missing_safety_doc, reason = "all of the functions share the contract above")]
 
 pub mod device;
 pub mod launch;
 pub mod memory;
+pub mod nccl;
 pub mod nvml;
+pub mod peer;
 mod process;
 pub mod stream;
 

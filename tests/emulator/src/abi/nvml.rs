@@ -46,6 +46,18 @@ pub struct MemoryInfoV2 {
     pub used: u64,
 }
 
+/// `nvmlGpuFabricInfo_v2_t`
+#[derive(Default)]
+#[repr(C)]
+pub struct FabricInfoV2 {
+    pub version: c_uint,
+    pub cluster_uuid: [u8; 16],
+    pub status: Code,
+    pub clique: c_uint,
+    pub state: u8,
+    pub health_mask: c_uint,
+}
+
 fn code(answer: Answer) -> Code {
     answer.map_or_else(|failure| failure as Code, |()| 0)
 }
@@ -232,6 +244,22 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Handle, info: Option<&mut M
         }
         *info = MemoryInfoV2 { version: VERSION, total, reserved: 0, free, used };
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetGpuFabricInfoV(device: Handle, info: Option<&mut FabricInfoV2>) -> Code {
+    const VERSION: c_uint = 2 << 24 | size_of::<FabricInfoV2>() as c_uint;
+    const COMPLETED: u8 = 3;
+    query(device, |config, _| match info.ok_or(Failure::InvalidArgument)? {
+        info if info.version != VERSION => Err(Failure::ArgumentVersionMismatch),
+        _ if !config.fabric => Err(Failure::NotSupported),
+        info => {
+            let cluster_uuid = *b"rstar-one-fabric";
+            *info =
+                FabricInfoV2 { version: VERSION, cluster_uuid, status: 0, clique: 1, state: COMPLETED, health_mask: 0 };
+            Ok(())
+        }
     })
 }
 

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, Once, OnceLock, PoisonError};
 
 use super::Code;
 use crate::config::{Config, Fault};
 use crate::driver::{Completion, Context};
 use crate::error::{Result, Status, ensure, error};
+use crate::nccl::post;
 
 static CONFIG: LazyLock<Result<Arc<Config>>> = LazyLock::new(|| Config::from_environment().map(Arc::new));
 static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
@@ -82,12 +83,18 @@ pub fn call(body: impl FnOnce() -> Result<()>) -> Code {
 
 /// Runs `body` on the current context. What the emulator cannot model ends that context, so that it is not overlooked.
 pub fn with_context<T>(body: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
-    let device = &devices()?[CURRENT.get().ok_or(Status::InvalidContext)?];
+    devices()?;
+    with_context_of(CURRENT.get().ok_or(Status::InvalidContext)?, body)
+}
+
+pub fn with_context_of<T>(ordinal: usize, body: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
+    let device = device(ordinal)?;
     let mut primary = device.primary.lock().unwrap_or_else(PoisonError::into_inner);
     let (context, _) = primary.as_mut().ok_or(Status::InvalidContext)?;
     context.check_health()?;
     without_unwinding(|| body(context)).map_err(|error| match error.status {
-        Status::NotSupported | Status::Unknown => context.fail(error).into(),
+        // Without a message, it is the machine that lacks the feature.
+        Status::NotSupported | Status::Unknown if !error.message.is_empty() => context.fail(error).into(),
         _ => error,
     })
 }
@@ -96,9 +103,38 @@ pub fn call_in_context(body: impl FnOnce(&mut Context) -> Result<()>) -> Code {
     call(|| with_context(body))
 }
 
-/// The same for a call that blocks. It waits without holding the context.
-pub fn call_and_wait(body: impl FnOnce(&mut Context) -> Result<Completion>) -> Code {
-    call(|| with_context(body).map(Completion::wait))
+/// Repeats `body` for as long as work before it waits for another rank. It waits without holding the context.
+pub fn after_backlog<T>(mut body: impl FnMut(&mut Context) -> Result<T>) -> Result<T> {
+    loop {
+        let seen = post::deliveries();
+        match with_context(&mut body) {
+            Err(error) if error.status == Status::NotReady => post::await_delivery(seen),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Runs the body of a call that blocks until its work is complete.
+pub fn call_and_wait(body: impl FnMut(&mut Context) -> Result<Completion>) -> Code {
+    call(|| after_backlog(body).map(Completion::wait))
+}
+
+/// Lets streams go on when a message arrives, whatever the program is doing.
+pub fn work_in_background() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        std::thread::spawn(|| {
+            loop {
+                let seen = post::deliveries();
+                for device in DEVICES.get().into_iter().flatten() {
+                    if let Some((context, _)) = &mut *device.primary.lock().unwrap_or_else(PoisonError::into_inner) {
+                        context.work_off_backlog();
+                    }
+                }
+                post::await_delivery(seen);
+            }
+        });
+    });
 }
 
 #[cfg(test)]

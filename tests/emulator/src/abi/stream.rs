@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use super::process::{call, call_and_wait, call_in_context, with_context};
+use super::process::{after_backlog, call, call_and_wait, call_in_context};
 use super::{Code, Out, put};
 use crate::driver::{CaptureMode, Completion, Handle};
 use crate::error::{Result, Status, ensure, error, unsupported};
@@ -78,7 +78,7 @@ pub extern "C" fn cuEventQuery(event: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: Handle) -> Code {
     call(|| {
-        with_context(|context| context.event_completion(event))
+        after_backlog(|context| context.event_completion(event))
             .map(|completion| completion.map_or((), Completion::wait))
     })
 }

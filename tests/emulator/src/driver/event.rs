@@ -1,5 +1,6 @@
 //! Events, which read the virtual clock.
 
+use super::backlog::Step;
 use super::{Completion, Context, Handle};
 use crate::config::Fault;
 use crate::error::{Result, Status, ensure, error, unsupported};
@@ -13,6 +14,8 @@ enum Mark {
     Unrecorded,
     /// Recorded into the capture of this stream, where it has no time.
     Captured(Handle),
+    /// Recorded behind work that waits for another rank.
+    Queued,
     Recorded {
         ticks: f64,
         completion: Completion,
@@ -34,10 +37,22 @@ impl Context {
     }
 
     pub fn record_event(&mut self, event: Handle, stream: Handle) -> Result<()> {
+        let captured = self.is_capturing(stream)?;
+        self.events.get_mut(event)?.mark = if captured { Mark::Captured(stream) } else { Mark::Queued };
+        // Only an event's latest record counts.
+        self.backlog.retain(|step| !matches!(step, Step::Record(earlier) if *earlier == event));
+        if !captured {
+            self.submit([Step::Record(event)]);
+        }
+        Ok(())
+    }
+
+    /// Gives a queued event its time, unless it has been destroyed.
+    pub(super) fn reach_event(&mut self, event: Handle) {
         let (ticks, completion) = ((self.gpu.clock.now_ns() / RESOLUTION_NS).floor(), self.gpu.clock.completion());
-        let mark =
-            if self.is_capturing(stream)? { Mark::Captured(stream) } else { Mark::Recorded { ticks, completion } };
-        self.events.get_mut(event).map(|event| event.mark = mark)
+        if let Ok(event) = self.events.get_mut(event) {
+            event.mark = Mark::Recorded { ticks, completion };
+        }
     }
 
     /// Work runs in order of submission, so there is never anything to wait for.
@@ -45,7 +60,7 @@ impl Context {
         match (self.is_capturing(stream)?, self.events.get(event)?.mark) {
             (true, Mark::Captured(origin)) if origin == stream => Ok(()),
             (_, Mark::Captured(_)) => Err(unsupported!("a capture that spans streams")),
-            (true, Mark::Recorded { .. }) => self
+            (true, Mark::Queued | Mark::Recorded { .. }) => self
                 .forbid_capture(stream, "waiting")
                 .map_err(|_| error!(CaptureIsolation, "a capture cannot wait for an event recorded outside it")),
             _ => Ok(()),
@@ -53,11 +68,13 @@ impl Context {
     }
 
     /// `None` for an event that was never recorded, which counts as complete.
-    pub fn event_completion(&self, event: Handle) -> Result<Option<Completion>> {
+    pub fn event_completion(&mut self, event: Handle) -> Result<Option<Completion>> {
+        self.work_off_backlog();
         self.check_health()?;
         match self.events.get(event)?.mark {
             Mark::Unrecorded => Ok(None),
             Mark::Captured(_) => Err(Status::CapturedEvent.into()),
+            Mark::Queued => Err(Status::NotReady.into()),
             Mark::Recorded { completion, .. } => Ok(Some(completion)),
         }
     }
@@ -74,6 +91,7 @@ impl Context {
         match event.mark {
             Mark::Unrecorded => Err(error!(InvalidHandle, "the event was never recorded")),
             Mark::Captured(_) => Err(Status::CapturedEvent.into()),
+            Mark::Queued => Err(Status::NotReady.into()),
             Mark::Recorded { ticks, completion } => {
                 completion.has_passed().then_some(ticks).ok_or(Status::NotReady.into())
             }

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::backlog::Step;
 use super::{Context, Handle};
 use crate::error::Result;
 use crate::gpu::{Cost, Gpu};
+use crate::nccl::Exchange;
 use crate::sm::Launch;
 
 /// What a stream can run now, or capture for later.
@@ -14,11 +16,14 @@ pub enum Work {
     Launch(Arc<Launch>),
     Copy { to: u64, from: u64, len: usize },
     Fill { to: u64, len: usize, value: u8 },
+    Exchange(Exchange),
 }
 
 impl Work {
-    pub fn run(&self, gpu: &mut Gpu) -> Result<()> {
-        match *self {
+    /// Returns whether it is done. Only an exchange may need more calls.
+    pub fn run(&mut self, gpu: &mut Gpu) -> Result<bool> {
+        let outcome = match *self {
+            Self::Exchange(ref mut exchange) => return exchange.advance(gpu),
             Self::Launch(ref launch) => gpu.launch(launch),
             Self::Copy { to, from, len } => {
                 gpu.memory.copy(to, from, len).map(|()| gpu.charge_transfer(Some(from), Some(to), len))
@@ -26,7 +31,8 @@ impl Work {
             Self::Fill { to, len, value } => {
                 gpu.memory.fill(to, len, value).map(|()| gpu.charge_transfer(None, Some(to), len))
             }
-        }
+        };
+        outcome.map(|()| true)
     }
 }
 
@@ -37,13 +43,25 @@ pub struct Executable {
 }
 
 impl Executable {
+    fn has_exchange(&self) -> bool {
+        self.nodes.iter().any(|(work, _)| matches!(work, Work::Exchange(_)))
+    }
+
+    /// The quick way, for when nothing has to wait for another rank.
     fn replay(&mut self, gpu: &mut Gpu) -> Result<()> {
-        self.entries.iter().try_for_each(|entry| gpu.count_replay(entry))?;
         gpu.clock.submit();
         self.nodes.iter_mut().try_for_each(|(work, cost)| match work {
             Work::Launch(launch) => gpu.replay(launch, cost),
-            other => other.run(gpu),
+            other => other.run(gpu).map(drop),
         })
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        let step = |(work, _): &(Work, _)| match work {
+            Work::Launch(launch) => Step::Replay(Arc::clone(launch)),
+            other => Step::Run(other.clone()),
+        };
+        self.nodes.iter().map(step).collect()
     }
 }
 
@@ -67,8 +85,21 @@ impl Context {
     pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result<()> {
         self.check_health()?;
         self.forbid_capture(stream, "launching a graph")?;
-        if let Err(error) = self.executables.get_mut(executable)?.replay(&mut self.gpu) {
+        let (graph, link_uses) = (self.executables.get_mut(executable)?, self.gpu.link_uses);
+        let has_exchange = graph.has_exchange();
+        let mut outcome = graph.entries.iter().try_for_each(|entry| self.gpu.count_replay(entry));
+        if outcome.is_ok() {
+            if has_exchange || !self.backlog.is_empty() {
+                let steps = graph.steps();
+                self.submit(steps);
+            } else {
+                outcome = graph.replay(&mut self.gpu);
+            }
+        }
+        if let Err(error) = outcome {
             self.fail(error);
+        } else if has_exchange || self.gpu.link_uses > link_uses {
+            self.gpu.count_peer_replay();
         }
         Ok(())
     }

@@ -4,16 +4,14 @@ use std::sync::Arc;
 
 use super::graph::Work;
 use super::{Context, Handle, image};
-use crate::config::{SHARED_BYTES_DEFAULT, SHARED_BYTES_OPT_IN};
+use crate::config::{Fault, SHARED_BYTES_DEFAULT, SHARED_BYTES_OPT_IN};
 use crate::error::{Result, Status, ensure};
-use crate::ptx::{Kernel, SHARED_RESERVED_BYTES};
+use crate::ptx::Kernel;
 use crate::sm::{Launch, Shape};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 const MAX_THREADS_PER_BLOCK: u32 = 1024;
-const MAX_THREADS_PER_SM: u32 = 2048;
-const MAX_BLOCKS_PER_SM: u32 = 32;
 const MAX_BLOCKS_PER_CLUSTER: u32 = 8;
 
 pub struct Function {
@@ -60,7 +58,10 @@ impl Function {
 
 impl Context {
     pub fn load_module(&mut self, image: &[u8]) -> Result<Handle> {
-        let kernels = image::load(image, self.config())?;
+        let mut kernels = image::load(image, self.config())?;
+        if self.config().has(&Fault::MissingFence) {
+            kernels.iter_mut().for_each(Kernel::strip_fences);
+        }
         let functions = kernels.into_iter().map(|kernel| self.functions.insert(Function::new(kernel))).collect();
         Ok(self.modules.insert(functions))
     }
@@ -82,14 +83,9 @@ impl Context {
         Ok(())
     }
 
-    /// How many clusters fit at once, by threads and shared memory. PTX does not tell how many registers they use.
     pub fn max_active_clusters(&self, function: Handle, shape: Shape) -> Result<u32> {
         let function = self.functions.get(function)?;
-        let shape = function.admit(shape)?;
-        let shared = SHARED_RESERVED_BYTES + function.kernel.static_shared_bytes + shape.dynamic_shared_bytes;
-        let by_shared = (SHARED_RESERVED_BYTES + SHARED_BYTES_OPT_IN) / shared;
-        let by_threads = MAX_THREADS_PER_SM / shape.threads_per_block().next_multiple_of(32);
-        Ok(by_shared.min(by_threads).min(MAX_BLOCKS_PER_SM) * (self.config().sms / shape.blocks_per_cluster()))
+        Ok(function.admit(shape)?.resident_clusters(&function.kernel, self.config().sms))
     }
 
     pub fn parameter_sizes(&self, function: Handle) -> Result<Vec<usize>> {

@@ -1,15 +1,19 @@
 //! The driver's objects and rules, as safe Rust. A [`Context`] is the primary context of one GPU.
 
+mod backlog;
 mod event;
 mod graph;
 mod handles;
 mod image;
 mod launch;
+mod peer;
 mod stream;
 mod transfer;
 
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
+use self::backlog::Step;
 use self::event::Event;
 use self::graph::{Executable, Work};
 pub use self::handles::Handle;
@@ -22,6 +26,8 @@ use crate::config::Config;
 use crate::error::{Error, Result, Status};
 pub use crate::gpu::Completion;
 use crate::gpu::Gpu;
+use crate::memory::Segment;
+pub use crate::memory::{GRANULARITY, SHAREABLE_BYTES};
 pub use crate::sm::Shape;
 
 pub struct Context {
@@ -35,6 +41,11 @@ pub struct Context {
     events: Table<Event>,
     graphs: Table<Vec<Work>>,
     executables: Table<Executable>,
+    /// What `cuMemCreate` made, and what was imported.
+    segments: Table<Arc<Segment>>,
+    /// The allocations that were made on a stream.
+    pooled: HashSet<u64>,
+    backlog: VecDeque<Step>,
 }
 
 impl Context {
@@ -49,11 +60,18 @@ impl Context {
             events: Table::default(),
             graphs: Table::default(),
             executables: Table::default(),
+            segments: Table::default(),
+            pooled: HashSet::new(),
+            backlog: VecDeque::new(),
         }
     }
 
     pub fn config(&self) -> &Config {
         &self.gpu.config
+    }
+
+    pub fn physical_index(&self) -> usize {
+        self.gpu.index
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -73,6 +91,7 @@ impl Context {
     pub fn synchronize(&mut self) -> Result<Completion> {
         self.check_health()?;
         self.interrupt_captures("synchronising the context", |_| true)?;
+        self.require_no_backlog()?;
         Ok(self.gpu.clock.completion())
     }
 }

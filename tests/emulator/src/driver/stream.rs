@@ -2,6 +2,7 @@
 
 use std::thread::{self, ThreadId};
 
+use super::backlog::Step;
 use super::graph::Work;
 use super::{Completion, Context, Handle};
 use crate::error::{Result, Status, ensure, error};
@@ -43,6 +44,7 @@ impl Context {
     pub fn synchronize_stream(&mut self, stream: Handle) -> Result<Completion> {
         self.check_health()?;
         self.forbid_capture(stream, "synchronising a stream")?;
+        self.require_no_backlog()?;
         Ok(self.gpu.clock.completion())
     }
 
@@ -115,10 +117,7 @@ impl Context {
         if let Some(capture) = self.capture(stream)? {
             capture.work.push(work);
         } else {
-            self.gpu.clock.submit();
-            if let Err(error) = work.run(&mut self.gpu) {
-                self.fail(error);
-            }
+            self.submit([Step::Run(work)]);
         }
         Ok(())
     }

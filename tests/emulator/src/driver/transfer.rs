@@ -1,5 +1,6 @@
 //! Allocations, copies and fills. Without a stream, a call is the synchronous kind.
 
+use super::backlog::Step;
 use super::graph::Work;
 use super::{Completion, Context, DEFAULT_STREAM, Handle};
 use crate::error::{Error, Result, Status, ensure, unsupported};
@@ -11,16 +12,37 @@ impl Context {
 
     pub fn allocate(&mut self, len: usize, stream: Option<Handle>) -> Result<u64> {
         self.outside_graphs(stream, "allocating")?;
-        self.gpu.memory.allocate(len as u64)
+        let address = self.gpu.memory.allocate(len as u64)?;
+        self.pooled.extend(stream.map(|_| address));
+        Ok(address)
     }
 
     pub fn free(&mut self, address: u64, stream: Option<Handle>) -> Result<()> {
         self.outside_graphs(stream, "freeing")?;
-        if address == 0 { Ok(()) } else { self.gpu.memory.free(address) }
+        if address == 0 {
+            return Ok(());
+        }
+        self.pooled.remove(&address);
+        if stream.is_some() && !self.backlog.is_empty() {
+            self.submit([Step::Free(address)]);
+            return Ok(());
+        }
+        self.require_no_backlog()?;
+        self.gpu.memory.free(address)
     }
 
     pub fn copy_to_device(&mut self, to: u64, from: &[u8], stream: Option<Handle>) -> Result<()> {
         self.outside_graphs(stream, "copying from the host")?;
+        if stream.is_some() && !self.backlog.is_empty() {
+            self.gpu.memory.check(to, from.len()).map_err(bad_argument)?;
+            self.submit([Step::Upload { to, bytes: from.to_vec() }]);
+            return Ok(());
+        }
+        self.require_no_backlog()?;
+        self.upload(to, from)
+    }
+
+    pub(super) fn upload(&mut self, to: u64, from: &[u8]) -> Result<()> {
         self.gpu.clock.submit();
         self.gpu.memory.write(to, from).map_err(bad_argument)?;
         self.gpu.charge_transfer(None, Some(to), from.len());
@@ -30,6 +52,7 @@ impl Context {
     /// Host memory is pageable here, so even the asynchronous kind returns only when the copy is complete.
     pub fn copy_to_host(&mut self, to: &mut [u8], from: u64, stream: Option<Handle>) -> Result<Completion> {
         self.outside_graphs(stream, "copying to the host")?;
+        self.require_no_backlog()?;
         self.gpu.clock.submit();
         self.gpu.memory.read(from, to).map_err(bad_argument)?;
         self.gpu.charge_transfer(Some(from), None, to.len());
@@ -46,7 +69,7 @@ impl Context {
         self.enqueue(stream.unwrap_or(DEFAULT_STREAM), Work::Fill { to, len, value })
     }
 
-    fn outside_graphs(&mut self, stream: Option<Handle>, action: &str) -> Result<()> {
+    pub(super) fn outside_graphs(&mut self, stream: Option<Handle>, action: &str) -> Result<()> {
         self.check_health()?;
         let Some(stream) = stream else { return self.forbid_unsafe_call(action) };
         ensure!(!self.is_capturing(stream)?, unsupported!("{action} within a graph"));

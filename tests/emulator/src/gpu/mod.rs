@@ -7,38 +7,58 @@ mod trace;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use rustix::process::{Signal, getpid, kill_process};
+
 use self::cache::{Cache, LINE_BYTES};
 pub use self::clock::{Clock, Completion};
 pub use self::trace::Cost;
 use self::trace::{Signature, Traces};
-use crate::config::{Config, KernelFault, L2_BYTES};
+use crate::config::{Config, Fault, KernelFault, L2_BYTES};
 use crate::error::{Result, ensure};
-use crate::memory::Memory;
-use crate::sm::{self, Access, Activity, Launch, RegisterPool};
+use crate::memory::{Memory, Sharing};
+use crate::sm::{self, Access, Activity, HeldWrites, Launch, LinkTraffic, RegisterPool};
 
 /// How many replays of a kernel's graphs succeed under the `replay-crash` fault.
 const REPLAYS_BEFORE_CRASH: u32 = 40;
+/// The replay with peer traffic at which the `dies` fault strikes.
+const FATAL_PEER_REPLAY: u32 = 40;
+/// What the `slow` fault leaves of the rates.
+const SLOW_SHARE: f64 = 0.9;
 
 pub struct Gpu {
     pub config: Arc<Config>,
+    /// Its physical index.
+    pub index: usize,
     pub memory: Memory,
     pub clock: Clock,
     cache: Cache,
     traces: Traces,
     registers: RegisterPool,
     replays: HashMap<String, u32>,
+    /// Writes to other GPUs that the last launch never released.
+    held: HeldWrites,
+    /// The share of its reported rates that it reaches.
+    speed: f64,
+    /// How many launches and copies have reached another GPU.
+    pub link_uses: u64,
+    peer_replays: u32,
 }
 
 impl Gpu {
     pub fn new(config: Arc<Config>, index: usize) -> Self {
         Self {
-            memory: Memory::new(index, config.memory_bytes),
+            memory: Memory::new(index, config.memory_bytes, config.has(&Fault::LostWrites(index))),
+            speed: if config.has(&Fault::Slow(index)) { SLOW_SHARE } else { 1.0 },
+            index,
             config,
             clock: Clock::new(),
             cache: Cache::new(L2_BYTES),
             traces: Traces::default(),
             registers: RegisterPool::default(),
             replays: HashMap::new(),
+            held: HeldWrites::default(),
+            link_uses: 0,
+            peer_replays: 0,
         }
     }
 
@@ -50,18 +70,19 @@ impl Gpu {
             self.clock.hang();
         }
 
+        self.held.deliver_all(&mut self.memory)?;
         let signature = Signature::of(launch, &self.memory);
         let mut activity = Activity::new(&signature.pointers);
-        let (config, start_ns) = (&*self.config, self.clock.now_ns());
-        let mut device = sm::Device { config, memory: &mut self.memory, activity: &mut activity, start_ns };
+        let (config, held, timer_ns) = (&*self.config, &mut self.held, self.clock.now_ns());
+        let mut device = sm::Device { config, memory: &mut self.memory, activity: &mut activity, held, timer_ns };
         sm::run(launch, &mut device, &mut self.registers).map_err(|error| error.within(entry))?;
 
-        let repeatable = !activity.unrepeatable;
+        let (repeatable, link) = (!activity.unrepeatable, activity.link);
         let cost = Cost::counted(activity, &self.memory);
         if self.config.hits(KernelFault::WrongOutput, entry) {
             cost.accesses.iter().filter(|access| access.write).try_for_each(|output| self.spoil(output))?;
         }
-        self.charge(&cost.accesses, cost.flops, cost.waited_ns);
+        self.charge(&cost.accesses, cost.flops, cost.waited_ns, link);
         if repeatable {
             self.traces.remember(signature, cost, &self.memory);
         }
@@ -75,7 +96,10 @@ impl Gpu {
             *known = self.traces.recall(&Signature::of(launch, &self.memory), &self.memory);
         }
         match known {
-            Some(cost) => self.charge(&cost.accesses, cost.flops, cost.waited_ns),
+            Some(cost) => {
+                self.held.deliver_all(&mut self.memory)?;
+                self.charge(&cost.accesses, cost.flops, cost.waited_ns, LinkTraffic::default());
+            }
             None => self.launch(launch)?,
         }
         Ok(())
@@ -91,15 +115,28 @@ impl Gpu {
         Ok(())
     }
 
-    /// Charges for a copy or a fill of `len` bytes, of which one side may be on the host.
-    pub fn charge_transfer(&mut self, from: Option<u64>, to: Option<u64>, len: usize) {
-        let side = |start: Option<u64>, write| {
-            start.map(|start| Access { write, base: start, start, end: start + len as u64 })
-        };
-        self.charge(&[side(from, false), side(to, true)].into_iter().flatten().collect::<Vec<_>>(), 0, 0.0);
+    /// Counts one replay of a graph that reached another GPU.
+    pub fn count_peer_replay(&mut self) {
+        self.peer_replays += 1;
+        if self.peer_replays == FATAL_PEER_REPLAY && self.config.has(&Fault::Dies(self.index)) {
+            kill_process(getpid(), Signal::KILL).expect("a process may signal itself");
+        }
     }
 
-    fn charge(&mut self, accesses: &[Access], flops: u64, waited_ns: f64) {
+    /// Charges for a copy or a fill of `len` bytes, of which one side may be on the host.
+    pub fn charge_transfer(&mut self, from: Option<u64>, to: Option<u64>, len: usize) {
+        let (mut accesses, mut link) = (Vec::new(), LinkTraffic::default());
+        for (start, write) in [(from, false), (to, true)] {
+            match start {
+                Some(start) if self.memory.sharing(start) == Sharing::Peer => link.add(len, write),
+                Some(start) => accesses.push(Access { write, base: start, start, end: start + len as u64 }),
+                None => {}
+            }
+        }
+        self.charge(&accesses, 0, 0.0, link);
+    }
+
+    fn charge(&mut self, accesses: &[Access], flops: u64, waited_ns: f64, link: LinkTraffic) {
         // Neighbours whose lines touch, such as the entries of a table, go through the cache as one.
         let runs = accesses.chunk_by(|one, next| {
             one.write == next.write
@@ -108,7 +145,14 @@ impl Gpu {
         let bytes: u64 = runs.map(|run| self.cache.access(run[0].start..run[run.len() - 1].end, run[0].write)).sum();
         let seconds =
             f64::max(bytes as f64 / self.config.bytes_per_second, flops as f64 / self.config.flops_per_second);
-        self.clock.advance(self.config.launch_ns + seconds * 1e9 + waited_ns);
+        let mut busy_ns = seconds / self.speed * 1e9;
+        if link != LinkTraffic::default() {
+            // A link carries both directions at once.
+            let link_ns = link.written.max(link.read) as f64 / self.config.link_bytes_per_second * 1e9;
+            busy_ns = self.config.link_ns + busy_ns.max(link_ns);
+            self.link_uses += 1;
+        }
+        self.clock.advance(self.config.launch_ns + busy_ns + waited_ns);
     }
 
     /// Flips the top bit of every second byte: the sign of each 16-bit float.

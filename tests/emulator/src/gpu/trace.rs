@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::memory::Memory;
+use crate::memory::{Memory, Sharing};
 use crate::ptx::Kernel;
 use crate::sm::{Access, Activity, Launch, Observation, Shape};
 
@@ -15,8 +15,8 @@ pub struct Cost {
     pub(super) flops: u64,
     pub(super) waited_ns: f64,
     observations: Vec<Observation>,
-    /// [`Memory::frees`] when the accesses were last checked.
-    frees: u64,
+    /// [`Memory::generation`] when the accesses were last checked.
+    generation: u64,
 }
 
 impl Cost {
@@ -27,13 +27,13 @@ impl Cost {
             flops,
             waited_ns,
             observations: activity.observations.into_iter().collect(),
-            frees: memory.frees(),
+            generation: memory.generation(),
         }
     }
 
     /// Whether the launch would still stay in bounds, and see the values that steered it.
     pub(super) fn holds(&self, memory: &Memory) -> bool {
-        self.frees == memory.frees()
+        self.generation == memory.generation()
             && self.observations.iter().all(|seen| {
                 let mut now = [0; 8];
                 memory.read(seen.address, &mut now[..seen.len]).is_ok() && u64::from_le_bytes(now) == seen.value
@@ -46,13 +46,14 @@ impl Cost {
         let accesses = self.accesses.iter().map(|old| {
             let base = new_base(old.base)?;
             let new = Access { base, start: old.start - old.base + base, end: old.end - old.base + base, ..*old };
-            (new.end <= memory.allocation_at(base)?.end).then_some(new)
+            (new.end <= memory.allocation_at(base)?.end && memory.sharing(base) == Sharing::Private).then_some(new)
         });
         let observations = self.observations.iter().map(|old| {
             new_base(old.base).map(|base| Observation { base, address: old.address - old.base + base, ..*old })
         });
         let (accesses, observations) = (accesses.collect::<Option<_>>()?, observations.collect::<Option<_>>()?);
-        Some(Self { accesses, observations, frees: memory.frees(), ..*self }).filter(|cost| cost.holds(memory))
+        Some(Self { accesses, observations, generation: memory.generation(), ..*self })
+            .filter(|cost| cost.holds(memory))
     }
 }
 

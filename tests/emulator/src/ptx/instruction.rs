@@ -125,7 +125,8 @@ pub enum Op {
     Exit,
     Trap,
     Sleep,
-    /// Fences, prefetches and hints, which change nothing where memory is sequentially consistent.
+    Fence(Semantics),
+    /// Prefetches, hints and proxy fences, which change nothing here.
     Hint,
     /// Stops the kernel if it is reached. Kernels may carry paths that never run, such as a failed assertion's.
     Unsupported(String),
@@ -279,23 +280,52 @@ pub enum Special {
     Nanoseconds,
 }
 
+/// The threads with which an operation is atomic and can synchronise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// A weak operation.
+    Thread,
+    /// `.cta` and `.cluster`
+    Cluster,
+    Gpu,
+    System,
+}
+
+/// The memory order of an access or a fence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Semantics {
+    pub scope: Scope,
+    pub acquire: bool,
+    pub release: bool,
+}
+
+impl Semantics {
+    pub const WEAK: Self = Self::relaxed(Scope::Thread);
+
+    pub const fn relaxed(scope: Scope) -> Self {
+        Self { scope, acquire: false, release: false }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum MemoryOp {
-    /// `polls`: it may be waiting for another thread. `steers`: its value may decide an address or a branch.
+    /// `steers`: its value may decide an address or a branch.
     Load {
         space: Space,
         ty: Type,
-        polls: bool,
+        semantics: Semantics,
         steers: bool,
     },
     Store {
         space: Space,
         ty: Type,
+        semantics: Semantics,
     },
     Atomic {
         space: Space,
         ty: Type,
         op: AtomicOp,
+        semantics: Semantics,
     },
     StoreMatrix {
         transposed: bool,
@@ -347,7 +377,7 @@ pub enum Vote {
 pub enum BarrierOp {
     WarpSync,
     Block { wait: bool },
-    ClusterArrive,
+    ClusterArrive { release: bool },
     ClusterWait,
 }
 

@@ -7,7 +7,7 @@ use super::cluster::Cluster;
 use super::warp::{Lanes, State, WARP_SIZE, Warp};
 use super::{integer, shared};
 use crate::error::{Result, ensure, error};
-use crate::ptx::instruction::{Instruction, MemoryOp, Space, Type};
+use crate::ptx::instruction::{AtomicOp, Instruction, MemoryOp, Semantics, Space, Type};
 
 /// The top bits of a generic address select a window onto one state space. Global addresses are their own.
 const WINDOW_SHIFT: u32 = 60;
@@ -41,28 +41,29 @@ impl Place {
     }
 }
 
+/// What loads, stores and atomics have in common.
+#[derive(Clone, Copy)]
+struct Form {
+    space: Space,
+    ty: Type,
+    semantics: Semantics,
+}
+
 impl Cluster<'_, '_> {
     pub fn access(&mut self, warp: &mut Warp, op: MemoryOp, instruction: &Instruction, lanes: Lanes) -> Result<State> {
         let registers = &mut warp.registers;
         match op {
-            MemoryOp::Load { space, ty, steers, .. } => {
-                lanes.iter().try_for_each(|lane| self.load(warp, lane, instruction, space, ty, steers))?;
+            MemoryOp::Load { space, ty, semantics, steers } => {
+                let form = Form { space, ty, semantics };
+                lanes.iter().try_for_each(|lane| self.load(warp, lane, instruction, form, steers))?;
             }
-            MemoryOp::Store { space, ty } => {
-                lanes.iter().try_for_each(|lane| self.store(warp, lane, instruction, space, ty))?;
+            MemoryOp::Store { space, ty, semantics } => {
+                self.device.held.begin_store();
+                lanes.iter().try_for_each(|lane| self.store(warp, lane, instruction, Form { space, ty, semantics }))?;
             }
-            MemoryOp::Atomic { space, ty, op } => {
-                for lane in lanes.iter() {
-                    let source =
-                        |n: usize| instruction.sources.get(n).map_or(0, |source| warp.registers.get(*source, lane));
-                    let (place, operands) = (Place::new(space, source(0), ty.bytes())?, [source(1), source(2)]);
-                    let mut old = [0; 8];
-                    self.read(warp, lane, place, &mut old[..ty.bytes()])?;
-                    let old = u64::from_le_bytes(old);
-                    self.write(warp, lane, place, &integer::reduce(op, ty, old, operands).to_le_bytes()[..ty.bytes()])?;
-                    instruction.targets.iter().for_each(|target| warp.registers.row_mut(*target)[lane] = old);
-                    self.device.activity.unrepeatable |= matches!(place, Place::Global(_));
-                }
+            MemoryOp::Atomic { space, ty, op, semantics } => {
+                let form = Form { space, ty, semantics };
+                lanes.iter().try_for_each(|lane| self.atomic(warp, lane, instruction, form, op))?;
             }
             MemoryOp::StoreMatrix { transposed } => self.store_matrices(warp, instruction, transposed)?,
             MemoryOp::ToGeneric(Space::Global) | MemoryOp::FromGeneric(Space::Global) => {
@@ -75,27 +76,24 @@ impl Cluster<'_, '_> {
             }),
         }
         let polls = match op {
-            MemoryOp::Load { polls, .. } => polls,
+            MemoryOp::Load { semantics, .. } => semantics != Semantics::WEAK,
             MemoryOp::Atomic { .. } => !instruction.targets.is_empty(),
             _ => false,
         };
         Ok(if polls { State::Polled(None) } else { State::Ready })
     }
 
-    fn load(
-        &mut self,
-        warp: &mut Warp,
-        lane: usize,
-        load: &Instruction,
-        space: Space,
-        ty: Type,
-        steers: bool,
-    ) -> Result<()> {
+    fn load(&mut self, warp: &mut Warp, lane: usize, load: &Instruction, form: Form, steers: bool) -> Result<()> {
+        let Form { space, ty, semantics } = form;
         let (len, total) = (ty.bytes(), ty.bytes() * load.targets.len());
         let place = Place::new(space, warp.registers.get(load.sources[0], lane), total)?;
         // The spare bytes let each element be read as a whole word.
         let mut buffer = [0; MAX_VECTOR_BYTES + 8];
-        self.read(warp, lane, place, &mut buffer[..total])?;
+        match place {
+            Place::Global(address) => self.load_global(warp, address, &mut buffer[..total], semantics)?,
+            _ => self.read(warp, lane, place, &mut buffer[..total])?,
+        }
+        let steers = steers && !self.device.activity.unrepeatable;
         for (element, target) in load.targets.iter().enumerate() {
             let word = u64::from_le_bytes(std::array::from_fn(|byte| buffer[element * len + byte]));
             warp.registers.row_mut(*target)[lane] = ty.extend(word);
@@ -108,14 +106,33 @@ impl Cluster<'_, '_> {
         Ok(())
     }
 
-    fn store(&mut self, warp: &mut Warp, lane: usize, store: &Instruction, space: Space, ty: Type) -> Result<()> {
+    fn store(&mut self, warp: &mut Warp, lane: usize, store: &Instruction, form: Form) -> Result<()> {
+        let Form { space, ty, semantics } = form;
         let (values, len) = (&store.sources[1..], ty.bytes());
         let place = Place::new(space, warp.registers.get(store.sources[0], lane), len * values.len())?;
         let mut buffer = [0; MAX_VECTOR_BYTES + 8];
         for (element, value) in values.iter().enumerate() {
             buffer[element * len..][..8].copy_from_slice(&warp.registers.get(*value, lane).to_le_bytes());
         }
-        self.write(warp, lane, place, &buffer[..len * values.len()])
+        self.write(warp, lane, place, &buffer[..len * values.len()], semantics)
+    }
+
+    fn atomic(&mut self, warp: &mut Warp, lane: usize, atomic: &Instruction, form: Form, op: AtomicOp) -> Result<()> {
+        let (Form { space, ty, semantics }, len) = (form, form.ty.bytes());
+        let source = |n: usize| atomic.sources.get(n).map_or(0, |source| warp.registers.get(*source, lane));
+        let (place, operands) = (Place::new(space, source(0), len)?, [source(1), source(2)]);
+        let change = |old| integer::reduce(op, ty, old, operands);
+        let old = if let Place::Global(address) = place {
+            self.update_global(warp, address, len, semantics, change)?
+        } else {
+            let mut old = [0; 8];
+            self.read(warp, lane, place, &mut old[..len])?;
+            let old = u64::from_le_bytes(old);
+            self.write(warp, lane, place, &change(old).to_le_bytes()[..len], semantics)?;
+            old
+        };
+        atomic.targets.iter().for_each(|target| warp.registers.row_mut(*target)[lane] = old);
+        Ok(())
     }
 
     /// `stmatrix`: eight lanes give the row addresses of each 8×8 matrix, and every lane holds two of its elements.
@@ -144,7 +161,7 @@ impl Cluster<'_, '_> {
         match place {
             Place::Global(address) => {
                 self.device.memory.read(address, into)?;
-                self.device.activity.record(self.device.activity.base_of(address), address, len, false);
+                self.count_access(address, len, false, self.device.memory.sharing(address));
             }
             Place::Shared(address) => into.copy_from_slice(self.shared.slice(address, len)?),
             Place::Local(offset) => into.copy_from_slice(&warp.local[self.local_range(lane, offset, len)?]),
@@ -158,12 +175,9 @@ impl Cluster<'_, '_> {
         Ok(())
     }
 
-    fn write(&mut self, warp: &mut Warp, lane: usize, place: Place, from: &[u8]) -> Result<()> {
+    fn write(&mut self, warp: &mut Warp, lane: usize, place: Place, from: &[u8], semantics: Semantics) -> Result<()> {
         match place {
-            Place::Global(address) => {
-                self.device.memory.write(address, from)?;
-                self.device.activity.record(self.device.activity.base_of(address), address, from.len(), true);
-            }
+            Place::Global(address) => self.store_global(warp, address, from, semantics)?,
             Place::Shared(address) => self.shared.write(address, from)?,
             Place::Local(offset) => warp.local[self.local_range(lane, offset, from.len())?].copy_from_slice(from),
             Place::Param(_) => return Err(error!(IllegalAddress, "parameters are read-only")),

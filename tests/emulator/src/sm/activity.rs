@@ -32,6 +32,19 @@ pub struct Observation {
     pub value: u64,
 }
 
+/// The bytes that went to and came from other GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkTraffic {
+    pub written: u64,
+    pub read: u64,
+}
+
+impl LinkTraffic {
+    pub fn add(&mut self, len: usize, write: bool) {
+        *(if write { &mut self.written } else { &mut self.read }) += len as u64;
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Activity {
     /// The device pointers among the parameters.
@@ -42,7 +55,8 @@ pub struct Activity {
     pub flops: u64,
     /// The longest that any warp slept.
     pub waited_ns: f64,
-    /// Whether it read a clock or changed memory atomically, so that running it again has another effect.
+    pub link: LinkTraffic,
+    /// Whether it read a clock, changed memory atomically or touched shared allocations, so that running it again has another effect.
     pub unrepeatable: bool,
 }
 

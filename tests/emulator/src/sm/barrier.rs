@@ -1,6 +1,7 @@
 //! The hardware barriers: sixteen in each block, and one for the cluster. They count whole warps.
 
 use super::cluster::Cluster;
+use super::ordering::View;
 use super::warp::{Lanes, State, WARP_SIZE, Warp};
 use crate::error::{Result, ensure, error};
 use crate::ptx::instruction::{BarrierOp, Instruction};
@@ -16,18 +17,21 @@ pub struct Ticket {
     generation: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 struct Barrier {
     arrived: u32,
     /// `None` waits for every warp that has not exited.
     expected: Option<u32>,
     alive: u32,
     generation: u64,
+    /// The held writes known to the warps that have arrived, and to those of the last full use.
+    gathering: View,
+    released: View,
 }
 
 impl Barrier {
     fn new(warps: u32) -> Self {
-        Self { arrived: 0, expected: None, alive: warps, generation: 0 }
+        Self { alive: warps, ..Self::default() }
     }
 
     fn needed(&self) -> u32 {
@@ -37,6 +41,7 @@ impl Barrier {
     fn release_if_full(&mut self) {
         if self.arrived > 0 && self.arrived >= self.needed() {
             (self.arrived, self.generation) = (0, self.generation + 1);
+            self.released = std::mem::take(&mut self.gathering);
         }
     }
 }
@@ -54,8 +59,9 @@ impl Barriers {
         1 + rank as usize * BARRIERS_PER_BLOCK
     }
 
-    fn arrive(&mut self, index: usize, expected: Option<u32>) -> Ticket {
+    fn arrive(&mut self, index: usize, expected: Option<u32>, known: &View) -> Ticket {
         let barrier = &mut self.0[index];
+        barrier.gathering.merge(known);
         let ticket = Ticket { barrier: index, generation: barrier.generation };
         (barrier.arrived, barrier.expected) = (barrier.arrived + 1, expected);
         barrier.release_if_full();
@@ -64,6 +70,11 @@ impl Barriers {
 
     pub fn has_released(&self, ticket: Ticket) -> bool {
         self.0[ticket.barrier].generation > ticket.generation
+    }
+
+    /// The held writes that come before whatever a warp does after this barrier.
+    pub fn ordered_by(&self, ticket: Ticket) -> &View {
+        &self.0[ticket.barrier].released
     }
 
     /// Stops waiting for a warp that has exited.
@@ -82,7 +93,7 @@ impl Barriers {
             CLUSTER_BARRIER => "the cluster barrier".into(),
             index => format!("barrier {}", (index - 1) % BARRIERS_PER_BLOCK),
         };
-        let barrier = self.0[ticket.barrier];
+        let barrier = &self.0[ticket.barrier];
         format!("{name}, which has {} of {} warps", barrier.arrived, barrier.needed())
     }
 }
@@ -105,16 +116,17 @@ impl Cluster<'_, '_> {
                 let whole_warps = threads.is_none_or(|threads| threads.is_multiple_of(WARP_SIZE as u32));
                 ensure!(whole_warps, IllegalInstruction, "a barrier's thread count must be a multiple of 32");
                 let warps = threads.map(|threads| threads / WARP_SIZE as u32);
-                let ticket = self.barriers.arrive(Barriers::first_of(warp.rank) + name, warps);
+                let ticket = self.barriers.arrive(Barriers::first_of(warp.rank) + name, warps, &warp.causality.known);
                 if wait { State::Waiting(ticket) } else { State::Ready }
             }
-            BarrierOp::ClusterArrive => {
+            BarrierOp::ClusterArrive { release } => {
                 ensure!(
                     warp.cluster_ticket.is_none(),
                     IllegalInstruction,
                     "the warp has arrived before without waiting"
                 );
-                warp.cluster_ticket = Some(self.barriers.arrive(CLUSTER_BARRIER, None));
+                let known = if release { &warp.causality.known } else { &View::default() };
+                warp.cluster_ticket = Some(self.barriers.arrive(CLUSTER_BARRIER, None, known));
                 State::Ready
             }
             BarrierOp::ClusterWait => State::Waiting(

@@ -9,11 +9,11 @@ use super::tensor_memory::TensorMemory;
 use super::warp::{Lanes, State, Strand, Warp};
 use super::{Device, Launch, scalar, tcgen05, tma};
 use crate::config::Order;
-use crate::error::{Error, Result, ensure, error, unsupported};
+use crate::error::{Result, ensure, error, unsupported};
 use crate::ptx::instruction::{BarrierOp, Instruction, MemoryOp, Op, Tcgen05Op};
 
-/// After this many rounds of nothing but polling, with no work in flight, the cluster counts as deadlocked.
-const MAX_IDLE_ROUNDS: u32 = 50_000;
+/// After this many rounds of nothing but polling, with no work in flight, the cluster lets others run.
+pub const IDLE_ROUNDS_PER_TURN: u32 = 4;
 /// The longest sleep that `nanosleep` grants.
 const MAX_SLEEP_NS: u32 = 1_000_000;
 
@@ -30,34 +30,72 @@ pub struct Cluster<'a, 'd> {
     pub math: VecDeque<(&'a Instruction, tcgen05::Job)>,
     /// Whether any warp has reached or passed a barrier, or exited, in this round.
     pub progressed: bool,
+    /// Whether any warp has polled memory that another GPU can write, since the last progress.
+    pub awaits_peer: bool,
 }
 
-impl<'a, 'd> Cluster<'a, 'd> {
-    pub fn new(launch: &'a Launch, device: &'a mut Device<'d>, index: u64) -> Self {
+/// How a cluster's turn ended.
+pub enum Turn {
+    Finished,
+    Stalled { progressed: bool, awaits_peer: bool },
+}
+
+/// A cluster between its turns, when it has no work in flight.
+pub struct Resident {
+    index: u64,
+    shared: SharedMemory,
+    tensor_memory: Vec<TensorMemory>,
+    barriers: Barriers,
+}
+
+impl Resident {
+    pub fn new(launch: &Launch, index: u64) -> Self {
         let blocks = launch.shape.blocks_per_cluster();
         Self {
-            launch,
-            device,
             index,
             shared: SharedMemory::new(blocks, launch.kernel.static_shared_bytes + launch.shape.dynamic_shared_bytes),
             tensor_memory: (0..blocks).map(|_| TensorMemory::default()).collect(),
             barriers: Barriers::new(blocks, launch.shape.warps_per_block()),
-            loads: VecDeque::new(),
-            math: VecDeque::new(),
+        }
+    }
+}
+
+impl<'a, 'd> Cluster<'a, 'd> {
+    pub fn resume(launch: &'a Launch, device: &'a mut Device<'d>, resident: Resident) -> Self {
+        let Resident { index, shared, tensor_memory, barriers } = resident;
+        let (loads, math) = (VecDeque::new(), VecDeque::new());
+        Self {
+            launch,
+            device,
+            index,
+            shared,
+            tensor_memory,
+            barriers,
+            loads,
+            math,
             progressed: false,
+            awaits_peer: false,
         }
     }
 
-    pub fn run(mut self, warps: &mut [Warp<'a>]) -> Result<()> {
-        if self.device.config.order == Order::Reversed {
-            warps.reverse();
-        }
-        let mut idle_rounds = 0;
+    /// Gives the device back, for the next cluster.
+    pub fn suspend(self) -> (&'a mut Device<'d>, Resident) {
+        let Self { device, index, shared, tensor_memory, barriers, .. } = self;
+        (device, Resident { index, shared, tensor_memory, barriers })
+    }
+
+    pub fn run(&mut self, warps: &mut [Warp<'a>]) -> Result<Turn> {
+        let (mut idle_rounds, mut progressed) = (0, false);
         while warps.iter().any(|warp| warp.alive != Lanes::NONE) {
+            if idle_rounds == IDLE_ROUNDS_PER_TURN {
+                return Ok(Turn::Stalled { progressed, awaits_peer: self.awaits_peer });
+            }
             self.progressed = false;
             warps.iter_mut().try_for_each(|warp| self.take_turn(warp))?;
-            idle_rounds = if self.progressed || self.finish_one()? { 0 } else { idle_rounds + 1 };
-            ensure!(idle_rounds < MAX_IDLE_ROUNDS, self.deadlock(warps));
+            idle_rounds += 1;
+            if self.progressed || self.finish_one()? {
+                (idle_rounds, progressed, self.awaits_peer) = (0, true, false);
+            }
         }
 
         while self.finish_one()? {}
@@ -69,7 +107,7 @@ impl<'a, 'd> Cluster<'a, 'd> {
             LaunchFailed,
             "a block did not free its tensor memory"
         );
-        Ok(())
+        Ok(Turn::Finished)
     }
 
     /// Finishes one piece of asynchronous work, if there is any.
@@ -95,6 +133,7 @@ impl<'a, 'd> Cluster<'a, 'd> {
             match strand.state {
                 State::Polled(_) => strand.state = State::Ready,
                 State::Waiting(ticket) if self.barriers.has_released(ticket) => {
+                    warp.causality.known.merge(self.barriers.ordered_by(ticket));
                     (strand.state, self.progressed) = (State::Ready, true);
                 }
                 _ => {}
@@ -156,6 +195,7 @@ impl<'a, 'd> Cluster<'a, 'd> {
                 let longest = lanes.iter().map(|lane| warp.registers.get_u32(instruction.sources[0], lane)).max();
                 warp.waited_ns += f64::from(longest.unwrap_or(0).min(MAX_SLEEP_NS));
             }
+            Op::Fence(semantics) => self.device.held.fence(&mut warp.causality, semantics, self.device.memory)?,
             Op::Hint => {}
             Op::Trap => return Err(error!(LaunchFailed, "the kernel trapped")),
             Op::Unsupported(ref what) => return Err(unsupported!("{what}")),
@@ -176,8 +216,8 @@ impl<'a, 'd> Cluster<'a, 'd> {
         format!("block {:?} warp {}", self.block_position(warp.rank), warp.index)
     }
 
-    fn deadlock(&self, warps: &[Warp]) -> Error {
-        let mut report = String::from("deadlock");
+    /// Adds a line for each strand, with what it waits for.
+    pub fn describe_waits(&self, warps: &[Warp], report: &mut String) {
         for warp in warps {
             for strand in &warp.strands {
                 let (at, awaited) = match strand.state {
@@ -192,7 +232,6 @@ impl<'a, 'd> Cluster<'a, 'd> {
                     .expect("a string takes any text");
             }
         }
-        error!(LaunchFailed, "{report}")
     }
 }
 

@@ -1,4 +1,4 @@
-//! The interpreter. It runs one cluster at a time, a warp at a time, and counts what the launch does.
+//! The interpreter. It runs a cluster until that ends or waits, a warp at a time, and counts what the launch does.
 
 mod access;
 mod activity;
@@ -6,10 +6,13 @@ mod barrier;
 mod cluster;
 mod collective;
 mod float;
+mod global;
+mod grid;
 mod groups;
 mod integer;
 mod matrix;
 mod mbarrier;
+mod ordering;
 mod registers;
 mod scalar;
 mod shared;
@@ -22,14 +25,17 @@ mod wgmma;
 
 use std::sync::Arc;
 
-pub use self::activity::{Access, Activity, Observation};
-use self::cluster::Cluster;
+pub use self::activity::{Access, Activity, LinkTraffic, Observation};
+pub use self::grid::run;
+pub use self::ordering::HeldWrites;
 pub use self::registers::RegisterPool;
-use self::warp::{WARP_SIZE, Warp};
-use crate::config::Config;
-use crate::error::Result;
+use self::warp::WARP_SIZE;
+use crate::config::{Config, SHARED_BYTES_OPT_IN};
 use crate::memory::Memory;
-use crate::ptx::Kernel;
+use crate::ptx::{Kernel, SHARED_RESERVED_BYTES};
+
+const MAX_THREADS_PER_SM: u32 = 2048;
+const MAX_BLOCKS_PER_SM: u32 = 32;
 
 /// The sizes of a launch. The grid is counted in blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +53,14 @@ impl Shape {
 
     pub fn blocks_per_cluster(&self) -> u32 {
         self.cluster.iter().product()
+    }
+
+    /// How many clusters fit at once, by threads and shared memory. PTX does not tell how many registers they use.
+    pub(crate) fn resident_clusters(&self, kernel: &Kernel, sms: u32) -> u32 {
+        let shared = SHARED_RESERVED_BYTES + kernel.static_shared_bytes + self.dynamic_shared_bytes;
+        let by_shared = (SHARED_RESERVED_BYTES + SHARED_BYTES_OPT_IN) / shared;
+        let by_threads = MAX_THREADS_PER_SM / self.threads_per_block().next_multiple_of(WARP_SIZE as u32);
+        by_shared.min(by_threads).min(MAX_BLOCKS_PER_SM) * (sms / self.blocks_per_cluster())
     }
 
     fn warps_per_block(&self) -> u32 {
@@ -70,18 +84,7 @@ pub struct Device<'a> {
     pub config: &'a Config,
     pub memory: &'a mut Memory,
     pub activity: &'a mut Activity,
-    pub start_ns: f64,
-}
-
-pub fn run(launch: &Launch, device: &mut Device, pool: &mut RegisterPool) -> Result<()> {
-    let shape = launch.shape;
-    for index in 0..shape.clusters().into_iter().map(u64::from).product() {
-        let warp_count = shape.blocks_per_cluster() * shape.warps_per_block();
-        let mut warps: Vec<_> = (0..warp_count).map(|warp| Warp::new(launch, warp, pool)).collect();
-        Cluster::new(launch, device, index).run(&mut warps)?;
-        let waited_ns = warps.iter().map(|warp| warp.waited_ns).fold(0.0, f64::max);
-        warps.into_iter().for_each(|warp| pool.put_back(warp.registers));
-        device.activity.waited_ns = device.activity.waited_ns.max(waited_ns);
-    }
-    Ok(())
+    pub held: &'a mut HeldWrites,
+    /// What the timers read, before a warp's own sleep. It runs on while the launch waits for another GPU.
+    pub timer_ns: f64,
 }

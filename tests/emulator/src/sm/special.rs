@@ -10,7 +10,7 @@ const CLOCK_READ_NS: f64 = 32.0;
 impl Cluster<'_, '_> {
     pub fn read_special(&mut self, warp: &mut Warp, special: Special, instruction: &Instruction, lanes: Lanes) {
         let (shape, config) = (self.launch.shape, self.device.config);
-        let now_ns = self.device.start_ns + warp.waited_ns;
+        let now_ns = self.device.timer_ns + warp.waited_ns;
         let block = self.block_position(warp.rank);
         let block_number = self.index * u64::from(shape.blocks_per_cluster()) + u64::from(warp.rank);
         let first_thread = warp.index as usize * WARP_SIZE;

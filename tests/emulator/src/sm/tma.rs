@@ -136,6 +136,7 @@ impl<'a> Cluster<'a, '_> {
             for row in 0..tile.rows() {
                 bytes.fill(0);
                 if let Some((address, span)) = tile.inside(row) {
+                    self.refuse_peer(address)?;
                     self.device.memory.read(address, &mut bytes[span.clone()])?;
                     self.device.activity.record(tile.map.address, address, span.len(), false);
                 }
@@ -160,6 +161,7 @@ impl<'a> Cluster<'a, '_> {
                 piece.copy_from_slice(self.shared.slice(address, piece.len())?);
             }
             if let Some((address, span)) = tile.inside(row) {
+                self.refuse_peer(address)?;
                 self.device.memory.write(address, &bytes[span.clone()])?;
                 self.device.activity.record(tile.map.address, address, span.len(), true);
             }

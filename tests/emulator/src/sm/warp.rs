@@ -2,6 +2,7 @@
 
 use super::barrier::Ticket;
 use super::groups::Groups;
+use super::ordering::Causality;
 use super::registers::{RegisterPool, Registers};
 use super::{Launch, shared, tma, wgmma};
 use crate::memory::POISON;
@@ -73,17 +74,22 @@ pub struct Warp<'a> {
     /// The local memory of each lane in turn.
     pub local: Vec<u8>,
     pub waited_ns: f64,
+    /// How much of that passed between polls of memory that another GPU can write, and its value at the last one.
+    spun_ns: f64,
+    polled_at_ns: Option<f64>,
+    pub causality: Causality,
     pub cluster_ticket: Option<Ticket>,
     pub stores: [Groups<tma::Store<'a>>; WARP_SIZE],
     pub products: Groups<wgmma::Product<'a>>,
 }
 
 impl Warp<'_> {
-    pub fn new(launch: &Launch, index_in_cluster: u32, pool: &mut RegisterPool) -> Self {
+    pub fn new(launch: &Launch, cluster: u64, index_in_cluster: u32, pool: &mut RegisterPool) -> Self {
         let warps_per_block = launch.shape.warps_per_block();
         let (rank, index) = (index_in_cluster / warps_per_block, index_in_cluster % warps_per_block);
         let threads = launch.shape.threads_per_block() - index * WARP_SIZE as u32;
         let alive = Lanes(!u32::MAX.unbounded_shl(threads));
+        let warps_per_cluster = launch.shape.blocks_per_cluster() * warps_per_block;
         Self {
             rank,
             index,
@@ -92,10 +98,22 @@ impl Warp<'_> {
             registers: pool.take(launch.kernel.registers, shared::in_block(0, rank)),
             local: vec![POISON; WARP_SIZE * launch.kernel.local_bytes],
             waited_ns: 0.0,
+            spun_ns: 0.0,
+            polled_at_ns: None,
+            causality: Causality::new(cluster * u64::from(warps_per_cluster) + u64::from(index_in_cluster)),
             cluster_ticket: None,
             stores: Default::default(),
             products: Groups::default(),
         }
+    }
+
+    pub fn note_poll_for_peer(&mut self) {
+        self.spun_ns += self.polled_at_ns.replace(self.waited_ns).map_or(0.0, |before| self.waited_ns - before);
+    }
+
+    /// Time spent waiting for another GPU depends on the host's scheduler, so it is left out.
+    pub fn charged_ns(&self) -> f64 {
+        self.waited_ns - self.spun_ns
     }
 
     /// Whether `present` includes every one of `members` that has not exited.

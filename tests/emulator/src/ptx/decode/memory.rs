@@ -2,7 +2,7 @@
 
 use super::modifiers::{Modifiers, unknown_variant};
 use super::{Decoding, Form, form};
-use crate::ptx::instruction::{AtomicOp, Kind, Logic, MemoryOp, Op, Type};
+use crate::ptx::instruction::{AtomicOp, Kind, Logic, MemoryOp, Op, Scope, Semantics, Type};
 
 /// The operations that `atom`, `red` and `redux` share.
 pub const REDUCTIONS: [(&str, AtomicOp); 6] = [
@@ -42,7 +42,7 @@ pub fn decode(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
 }
 
 fn load_or_store(load: bool, modifiers: &mut Modifiers) -> Decoding<Form> {
-    let (space, ty, polls) = (modifiers.space(), modifiers.ty()?, modifiers.ordering());
+    let (space, ty, semantics) = (modifiers.space(), modifiers.ty()?, modifiers.semantics(Semantics::WEAK));
     let values = modifiers.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
     // Cache policies do not change a value, and the L2 model has one policy.
     modifiers.take_any(&["weak", "nc"]);
@@ -50,8 +50,8 @@ fn load_or_store(load: bool, modifiers: &mut Modifiers) -> Decoding<Form> {
     modifiers.take_any(&["L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate"]);
     modifiers.take_any(&["L2::64B", "L2::128B", "L2::256B"]);
     match load {
-        true => form(Op::Memory(MemoryOp::Load { space, ty, polls, steers: true }), values, 1),
-        false => form(Op::Memory(MemoryOp::Store { space, ty }), 0, 1 + values),
+        true => form(Op::Memory(MemoryOp::Load { space, ty, semantics, steers: true }), values, 1),
+        false => form(Op::Memory(MemoryOp::Store { space, ty, semantics }), 0, 1 + values),
     }
 }
 
@@ -67,7 +67,7 @@ fn atomic(returns: bool, modifiers: &mut Modifiers) -> Decoding<Form> {
     if ty.kind == Kind::Float && !matches!((op, ty), (AtomicOp::Add, Type::F32)) {
         return Err(unknown_variant());
     }
-    modifiers.ordering();
+    let semantics = modifiers.semantics(Semantics::relaxed(Scope::Gpu));
     let sources = if matches!(op, AtomicOp::CompareAndSwap) { 3 } else { 2 };
-    form(Op::Memory(MemoryOp::Atomic { space, ty, op }), usize::from(returns), sources)
+    form(Op::Memory(MemoryOp::Atomic { space, ty, op, semantics }), usize::from(returns), sources)
 }

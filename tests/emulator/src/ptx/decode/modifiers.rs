@@ -1,7 +1,7 @@
 //! The dotted words after an opcode. Decoding takes them away; one that is left over is an error.
 
 use super::Decoding;
-use crate::ptx::instruction::{Space, Type};
+use crate::ptx::instruction::{Scope, Semantics, Space, Type};
 
 pub struct Modifiers<'a>(Vec<&'a str>);
 
@@ -65,10 +65,22 @@ impl<'a> Modifiers<'a> {
         if self.space() == Space::Shared { Ok(()) } else { Err("an address outside `.shared`".into()) }
     }
 
-    /// Takes the memory order and its scope, and tells whether there was an order.
-    pub fn ordering(&mut self) -> bool {
-        self.take_any(&["cta", "cluster", "gpu", "sys"]);
-        self.take_any(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"])
+    /// Takes the memory order and its scope. What is left out is as in `default`.
+    pub fn semantics(&mut self, default: Semantics) -> Semantics {
+        const SCOPES: [(&str, Scope); 4] =
+            [("cta", Scope::Cluster), ("cluster", Scope::Cluster), ("gpu", Scope::Gpu), ("sys", Scope::System)];
+        const ORDERS: [(&str, (bool, bool)); 5] = [
+            ("relaxed", (false, false)),
+            ("acquire", (true, false)),
+            ("release", (false, true)),
+            ("acq_rel", (true, true)),
+            ("sc", (true, true)),
+        ];
+        if self.take("volatile") {
+            return Semantics::relaxed(Scope::System);
+        }
+        let (acquire, release) = self.choose(&ORDERS).unwrap_or((default.acquire, default.release));
+        Semantics { scope: self.choose(&SCOPES).unwrap_or(default.scope), acquire, release }
     }
 
     pub fn finish(self) -> Decoding<()> {

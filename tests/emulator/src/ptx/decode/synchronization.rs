@@ -3,7 +3,7 @@
 use super::memory::REDUCTIONS;
 use super::modifiers::{Modifiers, unknown_variant};
 use super::{Decoding, Form, form};
-use crate::ptx::instruction::{BarrierOp, Kind, MbarrierOp, Op, Shuffle, Vote, WarpOp};
+use crate::ptx::instruction::{BarrierOp, Kind, MbarrierOp, Op, Scope, Semantics, Shuffle, Vote, WarpOp};
 
 pub fn warp(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
     modifiers.require(&["sync"])?;
@@ -31,8 +31,9 @@ pub fn barrier(modifiers: &mut Modifiers) -> Decoding<Form> {
     if modifiers.take("warp") {
         modifiers.require(&["sync"]).and(form(Op::Barrier(BarrierOp::WarpSync), 0, 1))
     } else if modifiers.take("cluster") {
-        modifiers.ordering();
-        let op = modifiers.one_of(&[("arrive", BarrierOp::ClusterArrive), ("wait", BarrierOp::ClusterWait)])?;
+        let Semantics { release, .. } = modifiers.semantics(Semantics { release: true, ..Semantics::WEAK });
+        let op =
+            modifiers.one_of(&[("arrive", BarrierOp::ClusterArrive { release }), ("wait", BarrierOp::ClusterWait)])?;
         form(Op::Barrier(op), 0, 0)
     } else {
         modifiers.take("cta");
@@ -45,7 +46,7 @@ pub fn mbarrier(modifiers: &mut Modifiers) -> Decoding<Form> {
     let operation = modifiers.leading();
     modifiers.require(&["b64"])?;
     modifiers.shared_space()?;
-    modifiers.ordering();
+    modifiers.semantics(Semantics::WEAK);
     match operation {
         "init" => form(Op::Mbarrier(MbarrierOp::Init), 0, 2),
         "inval" => form(Op::Mbarrier(MbarrierOp::Invalidate), 0, 1),
@@ -69,13 +70,16 @@ pub fn hint(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
             modifiers.one_of(&[("inc", ()), ("dec", ())]).and(form(Op::Hint, 0, 1))
         }
         _ => {
-            if modifiers.take("proxy") {
+            let proxy = modifiers.take("proxy");
+            if proxy {
                 modifiers.require(&["async"])?;
                 modifiers.space();
             }
-            modifiers.take_any(&["mbarrier_init", "gl"]);
-            modifiers.ordering();
-            form(Op::Hint, 0, 0)
+            let orders_memory = !proxy && !modifiers.take("mbarrier_init");
+            // `membar` spells the scope of a GPU `.gl`.
+            modifiers.take("gl");
+            let semantics = modifiers.semantics(Semantics { scope: Scope::Gpu, acquire: true, release: true });
+            form(if orders_memory { Op::Fence(semantics) } else { Op::Hint }, 0, 0)
         }
     }
 }

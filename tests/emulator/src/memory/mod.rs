@@ -1,8 +1,14 @@
 //! One GPU's global memory: bounds-checked, poisoned when fresh, and free to the host until it is written.
 
+mod segment;
+mod sharing;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub use self::segment::{SHAREABLE_BYTES, Segment, Shareable};
+use self::sharing::Mapping;
+pub use self::sharing::{GRANULARITY, Sharing};
 use crate::error::{Error, Result, Status, ensure, error};
 
 /// All ones is a NaN in every float format that has one, and -1 as an index.
@@ -33,9 +39,14 @@ impl Page {
     }
 }
 
+enum Backing {
+    Pages(Vec<Page>),
+    Shared(Mapping),
+}
+
 struct Allocation {
     len: u64,
-    pages: Vec<Page>,
+    backing: Backing,
 }
 
 pub struct Memory {
@@ -44,39 +55,70 @@ pub struct Memory {
     /// Addresses are never reused, so a dangling pointer always faults.
     next_address: u64,
     allocations: BTreeMap<u64, Allocation>,
-    frees: u64,
+    reservations: Vec<Range<u64>>,
+    /// Whether any allocation was ever shared. Until then, no access needs to ask.
+    shares: bool,
+    loses_peer_writes: bool,
+    generation: u64,
 }
 
 impl Memory {
-    pub fn new(gpu: usize, capacity: u64) -> Self {
-        let next_address = (gpu as u64 + 1) << GPU_ADDRESS_BITS;
-        Self { gpu, available: capacity, next_address, allocations: BTreeMap::new(), frees: 0 }
+    pub fn new(gpu: usize, capacity: u64, loses_peer_writes: bool) -> Self {
+        Self {
+            gpu,
+            available: capacity,
+            next_address: (gpu as u64 + 1) << GPU_ADDRESS_BITS,
+            allocations: BTreeMap::new(),
+            reservations: Vec::new(),
+            shares: false,
+            loses_peer_writes,
+            generation: 0,
+        }
     }
 
     pub fn available(&self) -> u64 {
         self.available
     }
 
-    /// How many allocations have been freed. A bounds check holds for as long as this does not change.
-    pub fn frees(&self) -> u64 {
-        self.frees
+    /// Changes when an allocation is freed or shared. What is known of an address holds until then.
+    pub fn generation(&self) -> u64 {
+        self.generation
     }
 
     pub fn allocate(&mut self, len: u64) -> Result<u64> {
-        ensure!(len > 0, InvalidValue, "an allocation cannot be empty");
-        self.available = self.available.checked_sub(len).ok_or(Status::OutOfMemory)?;
-        let base = self.next_address;
-        self.next_address += len.next_multiple_of(ALIGNMENT) + GUARD_BYTES;
+        self.take_capacity(len)?;
+        let base = self.take_addresses(len, ALIGNMENT);
         let pages = vec![Page::Uniform(POISON); (len as usize).div_ceil(PAGE_BYTES)];
-        self.allocations.insert(base, Allocation { len, pages });
+        self.allocations.insert(base, Allocation { len, backing: Backing::Pages(pages) });
         Ok(base)
     }
 
-    pub fn free(&mut self, base: u64) -> Result<()> {
-        let allocation = self.allocations.remove(&base);
-        self.available += allocation.ok_or_else(|| error!(InvalidValue, "{base:#x} does not start an allocation"))?.len;
-        self.frees += 1;
+    fn take_capacity(&mut self, len: u64) -> Result<()> {
+        ensure!(len > 0, InvalidValue, "an allocation cannot be empty");
+        self.available = self.available.checked_sub(len).ok_or(Status::OutOfMemory)?;
         Ok(())
+    }
+
+    fn take_addresses(&mut self, len: u64, alignment: u64) -> u64 {
+        let base = self.next_address.next_multiple_of(alignment);
+        self.next_address = base + len + GUARD_BYTES;
+        base
+    }
+
+    pub fn free(&mut self, base: u64) -> Result<()> {
+        self.available += self.allocated_at(base)?.len;
+        self.allocations.remove(&base);
+        self.generation += 1;
+        Ok(())
+    }
+
+    /// What [`Self::allocate`] returned this address for.
+    fn allocated_at(&mut self, base: u64) -> Result<&mut Allocation> {
+        let allocation = self.allocations.get_mut(&base).filter(|allocation| match &allocation.backing {
+            Backing::Pages(_) => true,
+            Backing::Shared(mapping) => mapping.is_export(),
+        });
+        allocation.ok_or_else(|| error!(InvalidValue, "{base:#x} does not start an allocation"))
     }
 
     /// The addresses of the allocation that holds `address`.
@@ -86,14 +128,21 @@ impl Memory {
     }
 
     pub fn check(&self, address: u64, len: usize) -> Result<()> {
-        self.locate(address, len).map(drop)
+        match &self.locate(address, len)?.1.backing {
+            Backing::Pages(_) => Ok(()),
+            Backing::Shared(mapping) => mapping.segment().map(drop),
+        }
     }
 
     pub fn read(&self, address: u64, mut into: &mut [u8]) -> Result<()> {
         let (base, allocation) = self.locate(address, into.len())?;
+        let pages = match &allocation.backing {
+            Backing::Pages(pages) => pages,
+            Backing::Shared(mapping) => return mapping.segment().map(|segment| segment.read(address - base, into)),
+        };
         for (page, span) in page_spans(address - base, into.len()) {
             let (head, tail) = into.split_at_mut(span.len());
-            match &allocation.pages[page] {
+            match &pages[page] {
                 Page::Uniform(value) => head.fill(*value),
                 Page::Bytes(bytes) => head.copy_from_slice(&bytes[span]),
             }
@@ -103,7 +152,10 @@ impl Memory {
     }
 
     pub fn write(&mut self, address: u64, mut from: &[u8]) -> Result<()> {
-        let (offset, pages) = self.pages_mut(address, from.len())?;
+        let (offset, pages) = match self.backing_mut(address, from.len())? {
+            (offset, Backing::Pages(pages)) => (offset, pages),
+            (offset, Backing::Shared(mapping)) => return mapping.write(offset, from),
+        };
         for (page, span) in page_spans(offset, from.len()) {
             let (head, tail) = from.split_at(span.len());
             pages[page].bytes_mut()[span].copy_from_slice(head);
@@ -113,7 +165,10 @@ impl Memory {
     }
 
     pub fn fill(&mut self, address: u64, len: usize, value: u8) -> Result<()> {
-        let (offset, pages) = self.pages_mut(address, len)?;
+        let (offset, pages) = match self.backing_mut(address, len)? {
+            (offset, Backing::Pages(pages)) => (offset, pages),
+            (offset, Backing::Shared(mapping)) => return mapping.fill(offset, len, value),
+        };
         for (page, span) in page_spans(offset, len) {
             match span.len() {
                 PAGE_BYTES => pages[page] = Page::Uniform(value),
@@ -121,6 +176,17 @@ impl Memory {
             }
         }
         Ok(())
+    }
+
+    /// Changes an aligned value of up to 8 bytes, atomically for every process. Returns the old one.
+    pub fn update(&mut self, address: u64, len: usize, change: impl Fn(u64) -> u64) -> Result<u64> {
+        if let (offset, Backing::Shared(mapping)) = self.backing_mut(address, len)? {
+            return mapping.update(offset, len, change);
+        }
+        let mut old = [0; 8];
+        self.read(address, &mut old[..len])?;
+        let old = u64::from_le_bytes(old);
+        self.write(address, &change(old).to_le_bytes()[..len]).map(|()| old)
     }
 
     pub fn copy(&mut self, to: u64, from: u64, len: usize) -> Result<()> {
@@ -142,10 +208,10 @@ impl Memory {
         }
     }
 
-    fn pages_mut(&mut self, address: u64, len: usize) -> Result<(u64, &mut [Page])> {
+    fn backing_mut(&mut self, address: u64, len: usize) -> Result<(u64, &mut Backing)> {
         let (base, _) = self.locate(address, len)?;
         let allocation = self.allocations.get_mut(&base).expect("the allocation was just located");
-        Ok((address - base, &mut allocation.pages))
+        Ok((address - base, &mut allocation.backing))
     }
 
     #[cold]
