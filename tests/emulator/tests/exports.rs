@@ -6,21 +6,14 @@ use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
+use common::get;
+use rstar_emulator::abi::Code;
 use rstar_emulator::abi::device::*;
 use rstar_emulator::abi::launch::*;
 use rstar_emulator::abi::memory::*;
 use rstar_emulator::abi::nvml::*;
-use rstar_emulator::abi::{Code, Out};
 use rstar_emulator::driver::DEFAULT_STREAM;
 use rstar_emulator::error::Status;
-
-/// The value that a successful call fills in.
-fn get<T>(call: impl FnOnce(Out<T>) -> Code) -> T {
-    let mut value = MaybeUninit::uninit();
-    assert_eq!(call(Some(&mut value)), 0);
-    // SAFETY: the call succeeded, so it wrote the value.
-    unsafe { value.assume_init() }
-}
 
 #[test]
 fn the_reported_clocks_give_the_planted_peaks() {

@@ -2,8 +2,12 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+pub mod rank;
+
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use rstar_emulator::abi::{Code, Out};
 use rstar_emulator::config::{Config, Model};
 use rstar_emulator::driver::{CaptureMode, Context, Handle, Shape};
 use rstar_emulator::error::{Error, Result, Status};
@@ -57,6 +61,14 @@ pub fn byte_map<'a>(address: u64, sizes: &'a [u64], strides: &'a [u64], box_size
     }
 }
 
+/// The value that a successful call fills in.
+pub fn get<T>(call: impl FnOnce(Out<T>) -> Code) -> T {
+    let mut value = MaybeUninit::uninit();
+    assert_eq!(call(Some(&mut value)), 0);
+    // SAFETY: the call succeeded, so it wrote the value.
+    unsafe { value.assume_init() }
+}
+
 pub fn status<T>(outcome: Result<T>) -> Status {
     outcome.map_or_else(|error| error.status, |_| Status::Success)
 }
@@ -67,7 +79,11 @@ impl Rig {
     }
 
     pub fn with(config: Config) -> Self {
-        let mut context = Context::new(Arc::new(config), 0);
+        Self::on_gpu(config, 0)
+    }
+
+    pub fn on_gpu(config: Config, index: usize) -> Self {
+        let mut context = Context::new(Arc::new(config), index);
         Self { stream: context.create_stream(false), context }
     }
 
