@@ -113,6 +113,14 @@ fn each_thread_has_its_own_local_memory_behind_a_generic_address() {
 }
 
 #[test]
+fn a_generic_address_tells_its_space() {
+    let body = ".local .align 4 .b8 depot[4]; mov.u64 %d0, depot; cvta.local.u64 %d0, %d0;
+        setp.eq.u32 %p0, %t, 0; selp.u64 %d0, %d0, %a, %p0; isspacep.local %p1, %d0; isspacep.global %p2, %d0;
+        selp.u32 %r0, 1, 0, %p1; @%p2 add.u32 %r0, %r0, 2;";
+    assert_eq!(results(body, 2), [1, 2]);
+}
+
+#[test]
 fn a_barrier_orders_the_warps_that_have_not_exited() {
     let mirror = ".shared .align 4 .b8 table[256]; setp.ge.u32 %p0, %t, 64; @%p0 ret;
         mov.u32 %r1, table; mad.lo.s32 %r2, %t, 4, %r1; st.shared.u32 [%r2], %t;

@@ -332,6 +332,8 @@ pub enum MemoryOp {
     },
     ToGeneric(Space),
     FromGeneric(Space),
+    /// `isspacep`
+    IsIn(Space),
     /// `mapa`: the same shared address in another block of the cluster.
     MapToRank,
 }

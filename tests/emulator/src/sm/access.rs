@@ -71,6 +71,11 @@ impl Cluster<'_, '_> {
             }
             MemoryOp::ToGeneric(space) => registers.compute(instruction, lanes, |[a]| window(space) | a & 0xffff_ffff),
             MemoryOp::FromGeneric(space) => registers.compute(instruction, lanes, |[a]| a.wrapping_sub(window(space))),
+            MemoryOp::IsIn(space) => registers.compute(instruction, lanes, |[address]| {
+                // The window onto parameters lies within the global one.
+                let found = WINDOWS.get((address >> WINDOW_SHIFT) as usize);
+                u64::from(found == Some(&space) || (space, found) == (Space::Global, Some(&Space::Param)))
+            }),
             MemoryOp::MapToRank => registers.compute(instruction, lanes, |[address, rank]| {
                 address & !0xffff_ffff | u64::from(shared::in_block(address as u32, rank as u32))
             }),

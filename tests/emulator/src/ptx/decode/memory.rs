@@ -29,6 +29,10 @@ pub fn decode(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
             let direction = if modifiers.take("to") { MemoryOp::FromGeneric } else { MemoryOp::ToGeneric };
             form(Op::Memory(direction(modifiers.space())), 1, 1)
         }
+        "isspacep" => {
+            let space = modifiers.one_of(&[("global", Space::Global), ("local", Space::Local)])?;
+            form(Op::Memory(MemoryOp::IsIn(space)), 1, 1)
+        }
         "mapa" => {
             // The rank has the same bits in a generic address as in a shared one.
             modifiers.take("shared::cluster");

@@ -110,7 +110,9 @@ fn select_form(name: &str, modifiers: &mut Modifiers) -> Decoding<Form> {
         "ret" | "exit" => form(Op::Exit, 0, 0),
         "trap" => form(Op::Trap, 0, 0),
         "nanosleep" => modifiers.require(&["u32"]).and(form(Op::Sleep, 0, 1)),
-        "ld" | "st" | "atom" | "red" | "stmatrix" | "cvta" | "mapa" | "prefetch" => memory::decode(name, modifiers),
+        "ld" | "st" | "atom" | "red" | "stmatrix" | "cvta" | "isspacep" | "mapa" | "prefetch" => {
+            memory::decode(name, modifiers)
+        }
         "shfl" | "vote" | "redux" | "elect" => synchronization::warp(name, modifiers),
         "bar" | "barrier" => synchronization::barrier(modifiers),
         "mbarrier" => synchronization::mbarrier(modifiers),
