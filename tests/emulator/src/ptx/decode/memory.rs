@@ -2,7 +2,7 @@
 
 use super::modifiers::{Modifiers, unknown_variant};
 use super::{Decoding, Form, form};
-use crate::ptx::instruction::{AtomicOp, Kind, Logic, MemoryOp, Op, Scope, Semantics, Type};
+use crate::ptx::instruction::{AtomicOp, Kind, Logic, MemoryOp, Op, Scope, Semantics, Space, Type};
 
 /// The operations that `atom`, `red` and `redux` share.
 pub const REDUCTIONS: [(&str, AtomicOp); 6] = [
