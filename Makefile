@@ -13,7 +13,7 @@ build: toolchain
 
 # The tests drive the release binary, and the emulator is too slow without optimisation.
 test: lint
-	scripts/toolchain disassembler
+	scripts/toolchain disassembler nccl
 	$(CARGO) build --locked --release --package rstar-emulator
 	$(CARGO) test --locked --release --workspace --no-fail-fast
 

@@ -18,6 +18,14 @@ use variants::{Architecture, Variant};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// The kernels that need no tensor cores, each with its field in the table.
+const PORTABLE: [(&str, &str); 4] = [
+    ("fill", "kernels/probe/fill.cu"),
+    ("stamp", "kernels/probe/stamp.cu"),
+    ("dispatch", "kernels/alltoall/dispatch.cu"),
+    ("combine", "kernels/alltoall/combine.cu"),
+];
+
 fn main() -> ExitCode {
     match build() {
         Ok(()) => ExitCode::SUCCESS,
@@ -62,12 +70,12 @@ fn kernel_table(compiler: &Compiler, deepgemm: &DeepGemm) -> Result<String> {
     let rows: Result<Vec<_>> =
         pool.install(|| variants.par_iter().map(|variant| variant_row(compiler, deepgemm, variant)).collect());
     let (major, minor) = compiler.nvcc.release;
+    let portable = PORTABLE.map(|(field, source)| Ok(format!("{field}: {},\n", portable_row(compiler, source)?)));
     Ok(format!(
-        "Kernels {{ nvcc: {:?}, nvcc_release: ({major}, {minor}), deepgemm: {:?}, fill: {}, stamp: {}, variants: &[\n{}] }}",
+        "Kernels {{ nvcc: {:?}, nvcc_release: ({major}, {minor}), deepgemm: {:?},\n{} variants: &[\n{}] }}",
         compiler.nvcc.version,
         format!("{}+{}", deepgemm.version, &deepgemm.digest[..8]),
-        probe_row(compiler, "kernels/probe/fill.cu")?,
-        probe_row(compiler, "kernels/probe/stamp.cu")?,
+        portable.into_iter().collect::<Result<String>>()?,
         rows?.concat(),
     ))
 }
@@ -92,11 +100,11 @@ fn variant_row(compiler: &Compiler, deepgemm: &DeepGemm, variant: &Variant) -> R
     ))
 }
 
-fn probe_row(compiler: &Compiler, source: &str) -> Result<String> {
+fn portable_row(compiler: &Compiler, source: &str) -> Result<String> {
     let compile = |target| compiler.compile(&Kernel { source, target, defines: Vec::new(), deepgemm: None });
     let portable = compile("80")?;
     Ok(format!(
-        "Probe {{ entry: {:?}, blackwell: include_bytes!({:?}), hopper: include_bytes!({:?}), ptx: include_str!({:?}) }}",
+        "Portable {{ entry: {:?}, blackwell: include_bytes!({:?}), hopper: include_bytes!({:?}), ptx: include_str!({:?}) }}",
         portable.entry,
         compile(Architecture::Blackwell.target())?.cubin,
         compile(Architecture::Hopper.target())?.cubin,

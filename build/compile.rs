@@ -56,7 +56,8 @@ impl Compiler {
     fn key(&self, kernel: &Kernel) -> Result<String> {
         let headers = kernel.deepgemm.map(|deepgemm| &deepgemm.digest);
         let recipe = (&self.nvcc.version, NVCC_FLAGS, PTXAS_FLAGS, kernel.target, &kernel.defines, headers);
-        let hash = Sha256::new().chain_update(format!("{recipe:?}")).chain_update(fs::read(kernel.source)?);
+        let mut hash = Sha256::new().chain_update(format!("{recipe:?}"));
+        hash_with_headers(Path::new(kernel.source), &mut hash)?;
         Ok(hex::encode(&hash.finalize()[..16]))
     }
 
@@ -75,6 +76,14 @@ impl Compiler {
         // Relative names keep this machine's paths out of the cubin.
         run(to_cubin.current_dir(folder).args(["-cubin", "kernel.ptx", "-o", "kernel.cubin"]))
     }
+}
+
+/// The project's own headers are those included in quotes.
+fn hash_with_headers(source: &Path, hash: &mut Sha256) -> Result<()> {
+    let text = fs::read_to_string(source)?;
+    hash.update(&text);
+    let mut headers = text.lines().filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix('"'));
+    headers.try_for_each(|header| hash_with_headers(&source.with_file_name(header), hash))
 }
 
 fn run(command: &mut Command) -> Result<()> {

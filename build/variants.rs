@@ -10,12 +10,12 @@ const HOPPER_SM_COUNTS: [u32; 4] = [4, 78, 114, 132];
 const BLACKWELL_TOKEN_TILES: [u32; 8] = [16, 32, 64, 96, 128, 160, 192, 256];
 
 /// Tokens, columns and multicast. DeepGEMM picks 192 columns for most MoE shapes; 128 evens out a short launch.
-const HOPPER_TILES: [(u32, u32, Multicast); 6] = [
+/// 128×192 without multicast is left out, because it spills registers.
+const HOPPER_TILES: [(u32, u32, Multicast); 5] = [
     (64, 128, Multicast::None),
     (64, 192, Multicast::None),
     (128, 128, Multicast::None),
     (128, 128, Multicast::Tokens),
-    (128, 192, Multicast::None),
     (128, 192, Multicast::Weights),
 ];
 

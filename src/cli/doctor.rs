@@ -14,6 +14,9 @@ pub struct Arguments {
     /// auto, cpu, cuda (every GPU) or cuda:N
     #[arg(long, default_value = "cuda")]
     device: DeviceChoice,
+    /// Check only the GEMMs, or only dispatch and combine
+    #[arg(long)]
+    only: Option<Part>,
     /// Check only the kernels of this precision
     #[arg(long)]
     precision: Option<Precision>,
@@ -25,13 +28,21 @@ pub struct Arguments {
     deadline: u64,
 }
 
-pub fn run(Arguments { device, precision, tile, deadline }: Arguments, json: bool) -> Result<Exit, MeasureError> {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Gemms,
+    Links,
+}
+
+pub fn run(Arguments { device, only, precision, tile, deadline }: Arguments, json: bool) -> Result<Exit, MeasureError> {
     let devices = match device {
         _ if takes_cpu(device) => Ok(vec![DeviceId::Cpu]),
         DeviceChoice::Cuda(Some(index)) => Ok(vec![DeviceId::Cuda(index)]),
         _ => supervisor::count_gpus().map(|count| (0..count.max(1)).map(DeviceId::Cuda).collect()),
     };
-    let diagnosis = diagnose(devices, &Scope { precision, tile, deadline: Duration::from_secs(deadline) });
+    let (gemms, links) = (only != Some(Part::Links), only != Some(Part::Gemms));
+    let diagnosis =
+        diagnose(devices, &Scope { gemms, links, precision, tile, deadline: Duration::from_secs(deadline) });
     print(&diagnosis, json, report::diagnosis::render)?;
     Ok(match (diagnosis.has_failures(), diagnosis.problems.is_empty()) {
         (true, _) => Exit::Failed,

@@ -5,61 +5,60 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::tell;
-use crate::measure::schedule::Step;
-use crate::measure::sweep::Progress;
+use crate::measure::Progress;
+use crate::spec::hardware::DeviceId;
 use crate::spec::units::Micros;
 
 const TICKS: u64 = 1000;
+/// Counted as planned and as taken from the start, so that the first few steps do not swing the estimate.
+const HEAD_START: Micros = Micros(1e6);
 
 pub struct Bar {
     bar: ProgressBar,
-    rounds: u32,
     started: Instant,
     phase: String,
-    /// The planned and the real time of the visits so far. Their ratio corrects the time left.
-    planned: Micros,
-    taken: Micros,
-    /// When the visit under way began, and the time that was planned from then on.
-    visit: Option<(Instant, Micros)>,
+    /// When the phase began, and the time planned from then on. The phase's pace so far corrects the time left.
+    phase_began: (Instant, Micros),
 }
 
 impl Bar {
-    pub fn new(rounds: u32) -> Self {
+    pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:30} {percent:>3}%  {msg}").expect("the template is valid");
         let bar = ProgressBar::new(TICKS).with_style(style).with_finish(ProgressFinish::AndClear);
-        // A head start of one second keeps the first few visits from swinging the estimate.
-        let (planned, taken) = (Micros(1e6), Micros(1e6));
-        Self { bar, rounds, started: Instant::now(), phase: String::new(), planned, taken, visit: None }
+        Self { bar, started: Instant::now(), phase: String::new(), phase_began: (Instant::now(), Micros(0.0)) }
     }
 }
 
 impl Progress for Bar {
-    fn starting(&mut self, step: &Step, left: Micros) {
-        if let Some((began, left_then)) = self.visit.take().filter(|(_, left_then)| *left_then > left) {
-            self.planned = self.planned + (left_then - left);
-            self.taken = self.taken + began.elapsed().into();
+    fn starting(&mut self, phase: &str, left: Micros) {
+        let is_new = phase != self.phase;
+        if is_new {
+            (self.phase, self.phase_began) = (phase.into(), (Instant::now(), left));
         }
-        self.visit = matches!(step, Step::Visit { .. }).then(|| (Instant::now(), left));
-        let (elapsed, left) = (Micros::from(self.started.elapsed()), left * (self.taken / self.planned));
-
-        let phase = match step {
-            Step::Trial(_) => "verifying and choosing tiles".into(),
-            Step::Heat(_) => "heating".into(),
-            Step::Rest => "cooling".into(),
-            Step::Ceilings { .. } => return,
-            Step::Visit { regime, round, .. } => format!("{regime}, round {} of {}", round + 1, self.rounds),
-        };
+        let planned = (self.phase_began.1 - left).max(Micros(0.0));
+        let left = left * ((HEAD_START + self.phase_began.0.elapsed().into()) / (HEAD_START + planned));
         let message =
             format!("{phase}, {} left", humantime::format_duration(Duration::from_secs(left.duration().as_secs() + 1)));
-        if self.bar.is_hidden() && phase != self.phase {
+        if is_new && self.bar.is_hidden() {
             tell(&message);
         }
-        self.phase = phase;
+        let elapsed = Micros::from(self.started.elapsed());
         self.bar.set_position((elapsed / (elapsed + left) * TICKS as f64) as u64);
         self.bar.set_message(message);
     }
 
     fn warn(&mut self, warning: &str) {
         self.bar.suspend(|| tell(&format!("warning: {warning}")));
+    }
+}
+
+/// For work beside that which the bar follows. It warns only for a device of its own.
+pub struct Quiet(pub Option<DeviceId>);
+
+impl Progress for Quiet {
+    fn starting(&mut self, _: &str, _: Micros) {}
+
+    fn warn(&mut self, warning: &str) {
+        self.0.inspect(|id| tell(&format!("warning: {id}: {warning}")));
     }
 }

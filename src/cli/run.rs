@@ -1,173 +1,166 @@
 //! `rstar run`.
 
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+mod arguments;
 
-use super::progress::Bar;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+pub use arguments::Arguments;
+
+use super::progress::{Bar, Quiet};
 use super::{Exit, print, takes_cpu, tell};
-use crate::device::{self, cuda};
+use crate::fit::communication::compare_gpus;
 use crate::fit::run::fit_run;
-use crate::measure::doctor::this_build;
 use crate::measure::grid::Grid;
+use crate::measure::links::Crew;
+use crate::measure::links::job::Job;
+use crate::measure::links::sweep::LinkSweep;
 use crate::measure::preview::preview;
 use crate::measure::sweep::Sweep;
 use crate::measure::{MeasureError, supervisor};
+use crate::record::communication::NodeGpu;
 use crate::record::result::{RunResult, write_result};
-use crate::record::setup::Setup;
 use crate::report;
-use crate::spec::catalogue::Catalogue;
-use crate::spec::config::{Config, Regime};
-use crate::spec::hardware::{DeviceChoice, DeviceId, Hardware, Kernel};
+use crate::spec::hardware::{DeviceChoice, DeviceId};
 use crate::spec::input::InputError;
-use crate::spec::model::{DEFAULT_MODEL, Model};
-use crate::spec::precision::Precision;
 
-const DRY_RUN_GPU: &str = "b200";
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// quick, standard, full, emulated, or the path of a TOML file
-    #[arg(default_value = "quick")]
-    config: String,
-    /// cuda, cuda:N, cpu, or auto (the CPU where no NVIDIA driver is installed)
-    #[arg(long, default_value = "cuda")]
-    device: DeviceChoice,
-    /// A built-in model, or a Hugging Face config.json or its folder [default: deepseek-v4.1-flash]
-    #[arg(long)]
-    model: Option<String>,
-    /// fp4-fp8 or fp8, weights first [default: fp4-fp8 where the GPU has it]
-    #[arg(long)]
-    precision: Option<Precision>,
-    /// The GEMM to time: deepgemm on a GPU, simd on the CPU
-    #[arg(long)]
-    kernel: Option<String>,
-    /// Power regimes, in place of the config's
-    #[arg(long, value_delimiter = ',')]
-    regime: Vec<Regime>,
-    /// Seed for the data and the order of points, in place of the config's
-    #[arg(long)]
-    seed: Option<u64>,
-    /// A TOML file of GPUs to add to the catalogue, or to correct in it
-    #[arg(long, value_name = "FILE")]
-    catalogue: Option<PathBuf>,
-    /// The folder for result.json and the journal [default: a new one under rstar-results/]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Go on with the interrupted run in --out
-    #[arg(long, requires = "out")]
-    resume: bool,
-    /// List the points, memory and expected time, and measure nothing
-    #[arg(long, conflicts_with = "resume")]
-    dry_run: bool,
-    /// With --dry-run, plan for this GPU of the catalogue rather than the one installed
-    #[arg(long, requires = "dry_run", conflicts_with = "device")]
-    gpu: Option<String>,
-}
+/// A launcher stops every rank when one fails, so the others leave rank 0 this long to write what it has.
+const TIME_FOR_RANK_0: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
-    let id = match arguments.device {
-        choice if takes_cpu(choice) => DeviceId::Cpu,
-        DeviceChoice::Cuda(Some(index)) => DeviceId::Cuda(index),
-        _ => DeviceId::Cuda(0),
-    };
+    let job = Job::from_environment()?;
+    let id = own_device(arguments, job.as_ref())?;
     let grid = Grid::new(arguments.setup(id)?)?;
-    for warning in &grid.warnings {
-        tell(&format!("warning: {warning}"));
+    let crew = crew(arguments, &grid, id, job.clone())?;
+    if let Some(Job { rank: 1.., .. }) = job {
+        return follow(&grid, crew.filter(|_| !arguments.dry_run));
     }
+    grid.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
     if arguments.dry_run {
-        print(&preview(&grid), json, report::preview::render)?;
+        print(&preview(&grid, crew.as_ref()), json, report::preview::render)?;
         return Ok(Exit::Done);
     }
 
-    let folder = arguments.out.clone().unwrap_or_else(|| new_folder(id));
+    let folder = arguments.folder(id);
     let mut sweep = Sweep::open(&grid, &folder, arguments.resume)?;
     tell(&format!("Sweeping {} points on {id}, {}, into {}", grid.points.len(), grid.setup.device, folder.display()));
-    sweep.run(id, &mut Bar::new(grid.setup.config.rounds)).inspect_err(|_| {
+    let node = measure(arguments, id, crew, &mut sweep, &folder).inspect_err(|_| {
         tell(&format!(
             "The run stopped. To keep its finished points, repeat it with --resume --out {}",
             folder.display()
         ));
     })?;
 
-    let result = fit_run(sweep.measurement());
+    let mut result = fit_run(sweep.measurement());
+    result.measurement.node = node;
     // Each is tried whatever becomes of the other, so that one full disk does not lose the result.
     let (written, printed) = (write_result(&result, &folder), print(&result, json, report::result::render));
     tell(&format!("Wrote {}", written?.display()));
     printed.map(|()| exit_for(&result))
 }
 
-impl Arguments {
-    fn setup(&self, id: DeviceId) -> Result<Setup, MeasureError> {
-        // Files and names are checked before the driver is started, which can take seconds.
-        let config = Config::find(&self.config)?;
-        let mut sweep = config.sweep(id != DeviceId::Cpu)?;
-        let catalogue = Catalogue::load(self.catalogue.as_deref())?;
-        let mut model = Model::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?;
-        sweep.expert_size = sweep.expert_size.filter(|_| self.model.is_none());
-        if let Some(size) = sweep.expert_size {
-            model = Model {
-                name: format!("{} with resized experts", model.name),
-                hidden: size.hidden,
-                intermediate: size.intermediate,
-                ..model
-            };
+fn own_device(arguments: &Arguments, job: Option<&Job>) -> Result<DeviceId, MeasureError> {
+    Ok(match (arguments.device, job) {
+        (DeviceChoice::Cpu | DeviceChoice::All, Some(_)) => {
+            return Err(InputError(
+                "under srun, mpirun or torchrun each process takes one GPU; leave out --device".into(),
+            )
+            .into());
         }
-        sweep.seed = self.seed.unwrap_or(sweep.seed);
-        if !self.regime.is_empty() {
-            sweep.regimes = Vec::from_iter(self.regime.iter().copied().collect::<std::collections::BTreeSet<_>>());
-        }
-
-        let device = self.hardware(id, &catalogue)?;
-        let is_whole_gpu = device.gpu.as_ref().is_some_and(|gpu| !gpu.is_slice);
-        Ok(Setup {
-            build: this_build(),
-            datasheet: catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
-            kernel: self.choose_kernel(&device)?,
-            device,
-            model,
-            config_name: config.name,
-            config: sweep,
-        })
-    }
-
-    fn hardware(&self, id: DeviceId, catalogue: &Catalogue) -> Result<Hardware, MeasureError> {
-        if id != DeviceId::Cpu {
-            cuda::built::built()?;
-            if let Some(key) = &self.gpu {
-                return Ok(catalogue.get(key)?.as_hardware());
-            }
-            if self.dry_run && !cuda::is_installed() {
-                tell(&format!(
-                    "No NVIDIA driver is installed, so this plans for a {DRY_RUN_GPU}; --gpu names another."
-                ));
-                return Ok(catalogue.get(DRY_RUN_GPU)?.as_hardware());
-            }
-        }
-        Ok(supervisor::describe(id)?)
-    }
-
-    fn choose_kernel(&self, device: &Hardware) -> Result<Kernel, MeasureError> {
-        let kernels = device::kernels(device)?;
-        let is_wanted = |kernel: &&Kernel| {
-            self.precision.is_none_or(|precision| precision == kernel.precision)
-                && self.kernel.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&kernel.name))
-        };
-        kernels.iter().find(is_wanted).cloned().ok_or_else(|| {
-            let offered =
-                kernels.iter().map(|kernel| format!("--kernel {} --precision {}", kernel.name, kernel.precision));
-            let offered = offered.collect::<Vec<_>>().join(", or ");
-            InputError(format!("rstar has no such kernel and precision for {}; use {offered}", device.name)).into()
-        })
-    }
+        (DeviceChoice::Cuda(Some(index)), _) => DeviceId::Cuda(index),
+        // A launcher may show each process all the GPUs of its node, or only its own.
+        (_, Some(job)) => DeviceId::Cuda(job.local_rank % supervisor::count_gpus()?.max(1)),
+        (choice, None) if takes_cpu(choice) => DeviceId::Cpu,
+        (_, None) => DeviceId::Cuda(0),
+    })
 }
 
-fn new_folder(id: DeviceId) -> PathBuf {
-    let name = format!("{}-{id}", humantime::format_rfc3339_seconds(SystemTime::now())).replace(':', "");
-    Path::new("rstar-results").join(name)
+/// The GPUs between which links are measured, if there are two or more.
+fn crew(arguments: &Arguments, grid: &Grid, id: DeviceId, job: Option<Job>) -> Result<Option<Crew>, MeasureError> {
+    let is_installed = grid.setup.device.gpu.as_ref().is_some_and(|gpu| !gpu.uuid.is_empty());
+    Ok(match (id, job) {
+        (DeviceId::Cuda(index), Some(job)) => Some(Crew::Launched(job, index)),
+        _ if !is_installed || matches!(arguments.device, DeviceChoice::Cuda(Some(_))) => None,
+        _ => Some(Crew::Local((0..supervisor::count_gpus()?).collect())).filter(|crew| crew.ranks() >= 2),
+    })
+}
+
+/// A rank other than 0 takes part in the links, and writes nothing.
+fn follow(grid: &Grid, crew: Option<Crew>) -> Result<Exit, MeasureError> {
+    let Some(crew) = crew.filter(|_| !grid.setup.config.links.tokens.is_empty()) else { return Ok(Exit::Done) };
+    let sweep =
+        LinkSweep { setup: &grid.setup, crew, journal: None, progress: &mut Quiet(None), warnings: &mut Vec::new() };
+    sweep.run().inspect_err(|_| thread::sleep(TIME_FOR_RANK_0)).map(|()| Exit::Done)
+}
+
+fn measure(
+    arguments: &Arguments,
+    id: DeviceId,
+    crew: Option<Crew>,
+    sweep: &mut Sweep,
+    folder: &Path,
+) -> Result<Vec<NodeGpu>, MeasureError> {
+    if let Some(Crew::Launched(..)) = crew {
+        // Links come first, so that the other ranks need not wait through rank 0's GEMMs.
+        if sweep.run_links(crew, &mut Bar::new())? {
+            sweep.run(id, &mut Bar::new())?;
+        }
+        return Ok(Vec::new());
+    }
+    let node = match &crew {
+        Some(Crew::Local(gpus)) if arguments.device == DeviceChoice::All => sweep_node(arguments, gpus, sweep, folder)?,
+        _ => sweep.run(id, &mut Bar::new()).map(|()| Vec::new())?,
+    };
+    sweep.run_links(crew, &mut Bar::new()).map(|_| node)
+}
+
+/// Sweeps all GPUs at once. Each but the first has a folder of its own within `folder`.
+fn sweep_node(
+    arguments: &Arguments,
+    gpus: &[u32],
+    first: &mut Sweep,
+    folder: &Path,
+) -> Result<Vec<NodeGpu>, MeasureError> {
+    let ids: Vec<_> = gpus.iter().copied().map(DeviceId::Cuda).collect();
+    let grids: Vec<_> =
+        ids[1..].iter().map(|&id| Ok(Grid::new(arguments.setup(id)?)?)).collect::<Result<_, MeasureError>>()?;
+    let sweep_other = |id: DeviceId, grid: &Grid| {
+        let folder = folder.join(id.to_string().replace(':', ""));
+        let mut sweep = Sweep::open(grid, &folder, arguments.resume && folder.exists())?;
+        sweep.run(id, &mut Quiet(Some(id)))?;
+        let result = fit_run(sweep.measurement());
+        write_result(&result, &folder).map(|_| result).map_err(MeasureError::from)
+    };
+    let (own, others) = thread::scope(|scope| {
+        let threads: Vec<_> =
+            ids[1..].iter().zip(&grids).map(|(&id, grid)| scope.spawn(move || sweep_other(id, grid))).collect();
+        let own = first.run(ids[0], &mut Bar::new());
+        (
+            own,
+            Vec::from_iter(
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            ),
+        )
+    });
+    own?;
+    let mut results = vec![(ids[0].to_string(), fit_run(first.measurement()))];
+    for (id, outcome) in ids[1..].iter().zip(others) {
+        match outcome {
+            Ok(result) => {
+                first.faults.extend(result.measurement.failures.iter().map(|failure| format!("{id}: {failure}")));
+                results.push((id.to_string(), result));
+            }
+            Err(error) => first.faults.push(format!("{id}: {error}")),
+        }
+    }
+    Ok(compare_gpus(&results))
 }
 
 fn exit_for(result: &RunResult) -> Exit {
-    if !result.measurement.failures.is_empty() {
+    if !result.measurement.failures.is_empty() || !result.measurement.faults.is_empty() {
         Exit::Failed
     } else if result.fits.iter().all(|fit| fit.r_star.is_none()) {
         Exit::Inconclusive

@@ -15,6 +15,8 @@ pub enum Format {
     E2m1,
     /// Every finite FP8 code.
     E4m3,
+    /// BF16 of either sign, from 2⁻³ up to 2.
+    Bf16,
     /// Powers of two from 2⁻⁷ to 2⁻⁴, as exponent bytes.
     ExponentScale,
     /// f32 from 2⁻⁷ up to 2⁻³.
@@ -28,6 +30,7 @@ impl Format {
         match self {
             Self::E2m1 => 4,
             Self::E4m3 | Self::ExponentScale => 8,
+            Self::Bf16 => 16,
             Self::FloatScale | Self::Float => 32,
         }
     }
@@ -40,6 +43,7 @@ impl Format {
     pub fn mask_and_offset(self) -> (u64, u64) {
         match self {
             Self::E2m1 | Self::E4m3 => (u64::MAX, 0),
+            Self::Bf16 => (0x81ff_81ff_81ff_81ff, 0x3e00_3e00_3e00_3e00),
             Self::ExponentScale => (0x0303_0303_0303_0303, 0x7878_7878_7878_7878),
             Self::FloatScale => (0x01ff_ffff_01ff_ffff, 0x3c00_0000_3c00_0000),
             Self::Float => (0x81ff_ffff_81ff_ffff, 0x3e00_0000_3e00_0000),
@@ -50,6 +54,7 @@ impl Format {
         match self {
             Self::E2m1 => E2M1_MAGNITUDES[code as usize & 7] * if code & 8 == 0 { 1.0 } else { -1.0 },
             Self::E4m3 => E4M3_VALUES[code as usize & 0xff],
+            Self::Bf16 => f32::from_bits((code as u32) << 16).into(),
             Self::ExponentScale => f32::from_bits((code as u32 & 0xff) << 23).into(),
             Self::FloatScale | Self::Float => f32::from_bits(code as u32).into(),
         }

@@ -1,1 +1,126 @@
+//! From the points between GPUs to link fits, and to figures beside the model's.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::curve::median;
+use crate::record::communication::{
+    Communication, CopiesPerToken, GroupSummary, LinkCase, LinkPoint, NodeGpu, StepCost,
+};
+use crate::record::link::{Link, LinkFit};
+use crate::record::result::RunResult;
+use crate::record::setup::Setup;
+use crate::spec::exchange::{LinkKernel, Operation};
+use crate::spec::threshold::Rates;
+use crate::spec::traffic::{Copies, combine_bytes, dispatch_bytes};
+use crate::spec::units::{Gbps, Micros, Tflops};
+
+const OUTLIER: f64 = 0.05;
+
+/// The points that may be quoted: none where a GPU was shared.
+fn undisturbed(communication: &Communication) -> &[LinkPoint] {
+    if communication.tenants.is_empty() { &communication.points } else { &[] }
+}
+
+pub fn links(communication: &Communication) -> Vec<Link> {
+    let mut lines = BTreeMap::<_, Vec<_>>::new();
+    for LinkPoint { case, volume, time_us, .. } in undisturbed(communication) {
+        if case.op != Operation::PeerCopy {
+            lines
+                .entry((case.hot, case.gpus, case.op, case.kernel))
+                .or_default()
+                .push((volume.bytes_out as f64, *time_us));
+        }
+    }
+    let fit = |((hot, gpus, op, kernel), transfers): ((bool, u32, Operation, LinkKernel), Vec<_>)| {
+        let op = format!("{op}{}", if hot { "_hot" } else { "" });
+        Some(Link { kernel: kernel.to_string(), op, gpus, fit: LinkFit::of(&transfers)? })
+    };
+    lines.into_iter().filter_map(fit).collect()
+}
+
+pub fn groups(communication: &Communication, setup: &Setup, achieved: Option<Tflops>) -> Vec<GroupSummary> {
+    let points = undisturbed(communication);
+    let sizes: BTreeSet<_> = points.iter().map(|point| point.case.gpus).collect();
+    sizes.into_iter().filter_map(|gpus| Group { points, setup, gpus, achieved }.summary()).collect()
+}
+
+struct Group<'a> {
+    points: &'a [LinkPoint],
+    setup: &'a Setup,
+    gpus: u32,
+    achieved: Option<Tflops>,
+}
+
+impl Group<'_> {
+    fn uniform(&self) -> impl Iterator<Item = &LinkPoint> {
+        self.points.iter().filter(|point| point.case.gpus == self.gpus && !point.case.hot)
+    }
+
+    fn summary(&self) -> Option<GroupSummary> {
+        let kernel =
+            self.uniform().filter(|point| point.case.op == Operation::Dispatch).map(|point| point.case.kernel).min()?;
+        let largest = |op| self.uniform().filter(|point| point.case.op == op).max_by_key(|point| point.case.tokens);
+        let ceiling_gbps = largest(Operation::PeerCopy).map(LinkPoint::gbps);
+        let copies = |copies: Copies| {
+            let measured = largest(Operation::pair(copies)[0])?.copies_per_token;
+            Some(CopiesPerToken { copies, measured, formula: copies.per_token(self.setup.model.top_k, self.gpus) })
+        };
+        let tokens = BTreeSet::from([self.setup.config.decode_tokens, largest(Operation::Dispatch)?.case.tokens]);
+        Some(GroupSummary {
+            gpus: self.gpus,
+            kernel,
+            ceiling_gbps,
+            copies: Copies::BOTH.into_iter().filter_map(copies).collect(),
+            steps: tokens.into_iter().filter_map(|tokens| self.step(kernel, tokens, ceiling_gbps)).collect(),
+        })
+    }
+
+    /// The bytes and the time of a dispatch and a combine.
+    fn both_ways(&self, kernel: LinkKernel, tokens: u32) -> Option<(f64, Micros)> {
+        let point = |op| {
+            self.uniform().find(|point| point.case == LinkCase { gpus: self.gpus, hot: false, tokens, kernel, op })
+        };
+        let (out, back) = (point(Operation::Dispatch)?, point(Operation::Combine)?);
+        Some(((out.volume.bytes_out + back.volume.bytes_out) as f64, out.time_us + back.time_us))
+    }
+
+    fn step(&self, kernel: LinkKernel, tokens: u32, ceiling: Option<Gbps>) -> Option<StepCost> {
+        let (model, (bytes, comm_us)) = (&self.setup.model, self.both_ways(kernel, tokens)?);
+        let operations = 2.0 * model.parameters_per_token() * f64::from(tokens);
+        let formula = self.setup.datasheet.as_ref().and_then(|sheet| {
+            let copies = f64::from(tokens) * Copies::PerExpert.per_token(model.top_k, self.gpus);
+            let comm =
+                Gbps(sheet.nvlink_gbps?).time_for(copies * f64::from(dispatch_bytes(model) + combine_bytes(model)));
+            Some(comm / sheet.peak(self.setup.kernel.precision)?.tflops.time_for(operations))
+        });
+        let nccl = self.both_ways(LinkKernel::Nccl, tokens).filter(|_| kernel == LinkKernel::Native);
+        Some(StepCost {
+            tokens,
+            comm_us,
+            comm_over_compute: self.achieved.map(|rate| comm_us / rate.time_for(operations)),
+            comm_over_compute_formula: formula,
+            speed_over_nccl: nccl.map(|(_, time)| time / comm_us),
+            share_of_ceiling: ceiling.map(|ceiling| Gbps::of(bytes, comm_us) / ceiling),
+        })
+    }
+}
+
+/// Compares the GPUs of a node, each given with its name on the command line.
+pub fn compare_gpus(results: &[(String, RunResult)]) -> Vec<NodeGpu> {
+    let ends: Vec<_> = results.iter().map(|(_, result)| result.measurement.end_rates()).collect();
+    let tbps = median(ends.iter().flatten().map(|rates| rates.tbps.0));
+    let tflops = median(ends.iter().flatten().map(|rates| rates.tflops.0));
+    let describe = |((device, result), ends): (&(String, RunResult), Option<Rates>)| {
+        let distances = ends.map(|rates| [rates.tbps.0 / tbps - 1.0, rates.tflops.0 / tflops - 1.0]);
+        let off_median = distances.map(|[a, b]| if a.abs() > b.abs() { a } else { b });
+        NodeGpu {
+            device: device.clone(),
+            r_star: result.fits.first().and_then(|fit| fit.r_star),
+            plateau_tbps: ends.map(|rates| rates.tbps),
+            tail_tflops: ends.map(|rates| rates.tflops),
+            off_median,
+            is_outlier: off_median.is_none_or(|distance| distance.abs() > OUTLIER),
+        }
+    };
+    results.iter().zip(ends).map(describe).collect()
+}

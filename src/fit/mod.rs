@@ -1,6 +1,6 @@
 //! From timings to r*, its interval, or a refusal. Pure functions.
 
-mod communication;
+pub mod communication;
 pub mod curve;
 pub mod entry;
 mod interval;

@@ -2,6 +2,7 @@
 
 use statrs::statistics::{Data, OrderStatistics};
 
+use super::communication::{groups, links};
 use super::curve::{Curve, Timing};
 use super::entry::{Subject, entry};
 use super::interval::repeatability;
@@ -16,12 +17,15 @@ use crate::spec::units::{Mhz, Micros, Tflops};
 
 pub fn fit_run(measurement: Measurement) -> RunResult {
     let setup = &measurement.setup;
+    let fits: Vec<_> = setup.series().into_iter().map(|series| fit_series(&measurement, series)).collect();
+    let (communication, achieved) = (measurement.communication.as_ref(), fits.first().and_then(|fit| fit.tflops));
     RunResult {
         schema: SCHEMA,
         origin: if setup.device.is_emulated() { Origin::Emulated } else { Origin::Measured },
-        fits: setup.series().into_iter().map(|series| fit_series(&measurement, series)).collect(),
-        links: Vec::new(),
-        domain: None,
+        fits,
+        links: communication.map(links).unwrap_or_default(),
+        domain: communication.map(|found| found.roster.reach().max(1)),
+        groups: communication.map(|found| groups(found, setup, achieved)).unwrap_or_default(),
         measurement,
     }
 }

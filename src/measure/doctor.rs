@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::supervisor::{self, Setback, Supervisor};
+use super::links::checks;
+use super::process::Setback;
+use super::supervisor::{self, Supervisor};
 use super::tenants::{self, Occupancy};
 use crate::device::cuda::built::{Variant, built};
+use crate::device::cuda::nccl::Nccl;
 use crate::device::{self, DeviceError};
 use crate::record::SCHEMA;
 use crate::record::diagnosis::{BuiltKernel, BuiltTile, Check, DeviceDiagnosis, Diagnosis};
@@ -25,6 +28,8 @@ const SMS_PER_PATTERN: u32 = 28;
 
 /// Which variants to check, and how long each may take.
 pub struct Scope {
+    pub gemms: bool,
+    pub links: bool,
     pub precision: Option<Precision>,
     pub tile: Option<String>,
     pub deadline: Duration,
@@ -43,14 +48,30 @@ pub fn this_build() -> Build {
 pub fn diagnose(devices: Result<Vec<DeviceId>, DeviceError>, scope: &Scope) -> Diagnosis {
     let mut problems: Vec<_> = devices.as_ref().err().map(ToString::to_string).into_iter().collect();
     let mut examined = Vec::new();
-    for id in devices.unwrap_or_default() {
+    let devices = devices.unwrap_or_default();
+    for &id in &devices {
         if let Err(error) = examine(id, scope, &mut examined) {
             problems.push(format!("{id}: {error}"));
         }
     }
+    let gpus: Vec<_> =
+        devices.iter().filter_map(|id| if let DeviceId::Cuda(index) = id { Some(*index) } else { None }).collect();
+    let links = (scope.links && gpus.len() >= 2).then(|| checks::diagnose(gpus, scope.deadline));
+    let links = links.and_then(|outcome| outcome.inspect_err(|error| problems.push(format!("links: {error}"))).ok());
+    let nccl = Nccl::load().map(|nccl| nccl.version.to_string()).map_err(|error| error.to_string());
     let is_emulated = examined.iter().any(|device| device.hardware.is_emulated());
     let origin = if is_emulated { Origin::Emulated } else { Origin::Measured };
-    Diagnosis { schema: SCHEMA, origin, build: this_build(), built_in: built_in(), devices: examined, problems }
+    Diagnosis {
+        schema: SCHEMA,
+        origin,
+        build: this_build(),
+        built_in: built_in(),
+        devices: examined,
+        nccl: nccl.clone().ok(),
+        nccl_missing: nccl.err(),
+        links,
+        problems,
+    }
 }
 
 fn examine(id: DeviceId, scope: &Scope, examined: &mut Vec<DeviceDiagnosis>) -> Result<(), DeviceError> {
@@ -60,6 +81,9 @@ fn examine(id: DeviceId, scope: &Scope, examined: &mut Vec<DeviceDiagnosis>) -> 
         Occupancy::Free | Occupancy::Unknown => None,
     });
     let device = examined.push_mut(DeviceDiagnosis { id: id.to_string(), hardware, tenant, checks: Vec::new() });
+    if !scope.gemms {
+        return Ok(());
+    }
     for kernel in device::kernels(&device.hardware)? {
         if scope.precision.is_none_or(|precision| precision == kernel.precision) {
             check_kernel(id, &kernel, scope, device)?;
@@ -80,7 +104,7 @@ fn check_kernel(id: DeviceId, kernel: &Kernel, scope: &Scope, device: &mut Devic
         let (failure, detail) =
             match supervisor.verify(&work, RANDOM_CELLS).and_then(|()| supervisor.verify(&all_empty, 0)) {
                 Ok(()) => (None, None),
-                Err(Setback::Variant(kind, detail)) => (Some(kind), Some(detail)),
+                Err(Setback::Kernel(kind, detail)) => (Some(kind), Some(detail)),
                 Err(Setback::Fatal(error)) => return Err(error),
             };
         let (kernel, precision, tile) = (kernel.name.clone(), kernel.precision, work.tile.name);
@@ -94,7 +118,13 @@ fn awkward_work(kernel: &Kernel, tile: &Tile, processors: u32) -> Work {
     let tokens = tile.tokens.max(6);
     let pattern = [0, 1, tokens + 5, 0, tokens, 2 * tokens - 1, 3];
     let rows = pattern.repeat(processors.div_ceil(SMS_PER_PATTERN) as usize);
-    Work { shape: SHAPE.padded_to(kernel.shape_multiple), rows, tile: tile.clone(), copies: 2 }
+    Work {
+        kernel: kernel.name.clone(),
+        shape: SHAPE.padded_to(kernel.shape_multiple),
+        rows,
+        tile: tile.clone(),
+        copies: 2,
+    }
 }
 
 fn built_in() -> Vec<BuiltKernel> {

@@ -56,6 +56,7 @@ impl Grid {
 
     fn work_on(&self, gemm: Gemm, point: GridPoint, tile: &Tile) -> Work {
         Work {
+            kernel: self.setup.kernel.name.clone(),
             shape: self.setup.padded_shape(gemm),
             rows: vec![point.rows; point.experts as usize],
             tile: tile.clone(),

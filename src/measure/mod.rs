@@ -2,8 +2,10 @@
 
 pub mod doctor;
 pub mod grid;
+pub mod links;
 mod points;
 pub mod preview;
+mod process;
 pub mod protocol;
 mod sampler;
 pub mod schedule;
@@ -16,6 +18,14 @@ pub mod worker;
 use crate::device::DeviceError;
 use crate::record::StoreError;
 use crate::spec::input::InputError;
+use crate::spec::units::Micros;
+
+/// Hears how a sweep is going.
+pub trait Progress {
+    /// A step of `phase` starts now, with `left` planned for it and all after it.
+    fn starting(&mut self, phase: &str, left: Micros);
+    fn warn(&mut self, warning: &str);
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum MeasureError {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use hdrhistogram::Histogram;
-use statrs::statistics::{Data, Median};
 
 use super::grid::{Grid, GridPoint};
+use super::sampler::median;
 use super::schedule::Schedule;
 use crate::record::journal::{Case, Entry, Visit};
 use crate::record::point::{GemmTiming, Point, Round, Series};
@@ -51,7 +51,7 @@ fn gemm_timing(grid: &Grid, case: &Case, visits: &[&Visit]) -> GemmTiming {
         tile: case.tile.clone(),
         weight_copies: copies,
         rotated_bytes: Bytes((f64::from(copies) * grid.weight_bytes(case.gemm, case.experts)) as u64),
-        time_us: Micros(Data::new(rounds.iter().map(|round| round.time_us.0).collect::<Vec<_>>()).median()),
+        time_us: median(&rounds.iter().map(|round| round.time_us).collect::<Vec<_>>()),
         rounds,
         histogram_ns: histogram(visits.iter().flat_map(|visit| &visit.samples.times_us)),
     }

@@ -1,13 +1,15 @@
 //! Foretells a sweep without running it.
 
 use super::grid::{Grid, GridPoint};
+use super::links::Crew;
+use super::links::plan::LinkPlan;
 use super::schedule::Schedule;
 use crate::record::SCHEMA;
-use crate::record::preview::{PlannedPoint, Preview};
+use crate::record::preview::{PlannedLinks, PlannedPoint, Preview};
 use crate::spec::model::Gemm;
-use crate::spec::units::Micros;
+use crate::spec::units::{Bytes, Micros};
 
-pub fn preview(grid: &Grid) -> Preview {
+pub fn preview(grid: &Grid, crew: Option<&Crew>) -> Preview {
     let schedule = Schedule::new(grid, &[]);
     let expected: Micros = schedule.remaining().iter().map(|step| schedule.planned_time(step)).sum();
     let planned = |&GridPoint { experts, rows }| PlannedPoint {
@@ -23,6 +25,14 @@ pub fn preview(grid: &Grid) -> Preview {
         points: grid.points.iter().map(planned).collect(),
         memory_bytes: grid.workspace().bytes(),
         expected_s: expected.duration().as_secs_f64(),
+        links: crew.map(|crew| links(grid, crew.ranks())).filter(|links| !links.tokens.is_empty()),
         warnings: grid.warnings.clone(),
     }
+}
+
+fn links(grid: &Grid, ranks: u32) -> PlannedLinks {
+    let plan = LinkPlan::new(&grid.setup, ranks, grid.setup.device.memory_bytes);
+    let expected: Micros = plan.visits(ranks, true).iter().map(|(case, _)| plan.planned_time(case)).sum();
+    let (memory_bytes, expected_s) = (Bytes(plan.areas().total()), expected.duration().as_secs_f64());
+    PlannedLinks { group_sizes: plan.group_sizes, tokens: plan.tokens, memory_bytes, expected_s }
 }

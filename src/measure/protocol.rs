@@ -1,9 +1,12 @@
 //! What the supervisor asks of a worker. Each request and each reply is one line of JSON.
 
+use std::time::Duration;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::sampler::Pace;
+use crate::spec::exchange::{Exchange, Transport};
 use crate::spec::hardware::DeviceId;
 use crate::spec::units::Micros;
 use crate::spec::workload::{Work, Workspace};
@@ -20,6 +23,22 @@ pub enum Request {
     Trial { work: Work, sample: Micros },
     Sample { work: Work, pace: Pace },
     Ceilings,
+    OpenRank { gpu: u32, rank: u32, deadline: Duration },
+    Rank(RankRequest),
+}
+
+/// Each is a method of `device::cuda::exchange::Rank`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RankRequest {
+    NcclId,
+    StartNccl { id: Vec<u8>, ranks: u32, patience: Duration },
+    Share(String),
+    Allocate { rows_bytes: u64, transport: Transport, sharing: u32 },
+    MapPeers(Vec<Vec<u8>>),
+    Prepare(Exchange),
+    Verify { late_rank: Option<u32> },
+    Record { launches: u32 },
+    Time { samples: u32 },
 }
 
 /// Marks a reply, since a kernel's `printf` writes to the same stream.

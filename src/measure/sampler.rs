@@ -30,11 +30,11 @@ pub struct Pace {
 }
 
 /// How many of `each` fill `total`: at least one.
-fn count(total: Micros, each: Micros) -> u32 {
+pub fn count(total: Micros, each: Micros) -> u32 {
     (total / each).ceil().clamp(1.0, MOST_LAUNCHES) as u32
 }
 
-fn median(times: &[Micros]) -> Micros {
+pub fn median(times: &[Micros]) -> Micros {
     Micros(Data::new(times.iter().map(|time| time.0).collect::<Vec<_>>()).median())
 }
 
@@ -58,8 +58,9 @@ pub fn trial(device: &mut dyn Device, work: &Work, sample: Micros) -> Result<Mic
 
 pub fn sample(device: &mut dyn Device, work: &Work, pace: Pace) -> Result<Samples, DeviceError> {
     let launches = device.record(work, count(pace.sample, pace.launch))?;
-    let replay = pace.launch * f64::from(launches);
-    let mut settled = device.replay(1)?.host_time;
+    // Batches are sized by the host's clock, so that a wrong device timer cannot stretch the run.
+    let replay = device.replay(1)?.host_time;
+    let mut settled = replay;
     while settled < pace.settle {
         settled = settled + device.replay(count(pace.settle - settled, replay))?.host_time;
     }
@@ -147,7 +148,7 @@ mod tests {
 
     fn sample_of(launch_us: fn(u32) -> f64, settle_ms: f64) -> Result<Samples, DeviceError> {
         let tile = Tile { name: String::new(), tokens: 1 };
-        let work = Work { shape: GemmShape { n: 1, k: 1 }, rows: vec![1], tile, copies: 1 };
+        let work = Work { kernel: String::new(), shape: GemmShape { n: 1, k: 1 }, rows: vec![1], tile, copies: 1 };
         let (settle, budget) = (Micros::from_millis(settle_ms), Micros::from_millis(100.0));
         let pace = Pace { launch: Micros(10.0), sample: Micros(1000.0), settle, budget, idle: None };
         sample(&mut Scripted { launch_us, launches: 0, replays: 0 }, &work, pace)

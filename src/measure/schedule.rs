@@ -46,6 +46,18 @@ pub struct Schedule<'a> {
     failed_tiles: HashSet<String>,
 }
 
+impl Step {
+    pub fn phase(&self, rounds: u32) -> Option<String> {
+        match self {
+            Self::Trial(_) => Some("verifying and choosing tiles".into()),
+            Self::Heat(_) => Some("heating".into()),
+            Self::Rest => Some("cooling".into()),
+            Self::Ceilings { .. } => None,
+            Self::Visit { regime, round, .. } => Some(format!("{regime}, round {} of {rounds}", round + 1)),
+        }
+    }
+}
+
 impl<'a> Schedule<'a> {
     pub fn new(grid: &'a Grid, journal: &[Entry]) -> Self {
         let (trials, visited, ceilings_taken, failed_tiles) = Default::default();
@@ -56,7 +68,7 @@ impl<'a> Schedule<'a> {
                 Entry::Visit(visit) => _ = schedule.visited.insert((visit.case.clone(), visit.regime, visit.round)),
                 Entry::Ceilings { round, .. } => _ = schedule.ceilings_taken.insert(*round),
                 Entry::Failure(failure) => _ = schedule.failed_tiles.insert(failure.tile.clone()),
-                Entry::Tenant(_) => {}
+                _ => {}
             }
         }
         schedule

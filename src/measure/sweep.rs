@@ -4,12 +4,15 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::MeasureError;
 use super::grid::Grid;
+use super::links::sweep::LinkSweep;
+use super::links::{self, Crew};
 use super::points::gather;
+use super::process::Setback;
 use super::schedule::{Schedule, Step};
-use super::supervisor::{Setback, Supervisor};
+use super::supervisor::Supervisor;
 use super::tenants::{self, Occupancy};
+use super::{MeasureError, Progress};
 use crate::device::DeviceError;
 use crate::record::journal::{Case, Entry, Journal, Visit};
 use crate::record::result::{Failure, Measurement, Moment};
@@ -19,17 +22,12 @@ use crate::spec::units::Micros;
 
 const RANDOM_CELLS: u32 = 128;
 
-/// Hears how a sweep is going.
-pub trait Progress {
-    /// `step` starts now, with `left` planned for it and all after it.
-    fn starting(&mut self, step: &Step, left: Micros);
-    fn warn(&mut self, warning: &str);
-}
-
 pub struct Sweep<'a> {
     grid: &'a Grid,
     journal: Journal,
     warnings: Vec<String>,
+    /// What went wrong outside this device's GEMMs. Not journalled, since a resumed run tries again.
+    pub faults: Vec<String>,
 }
 
 fn now_unix_s() -> f64 {
@@ -40,7 +38,12 @@ impl<'a> Sweep<'a> {
     /// The folder stays locked for as long as the sweep lives.
     pub fn open(grid: &'a Grid, folder: &Path, resume: bool) -> Result<Self, MeasureError> {
         let open = if resume { Journal::resume } else { Journal::create };
-        Ok(Self { grid, journal: open(folder, &grid.setup, now_unix_s())?, warnings: grid.warnings.clone() })
+        Ok(Self {
+            grid,
+            journal: open(folder, &grid.setup, now_unix_s())?,
+            warnings: grid.warnings.clone(),
+            faults: Vec::new(),
+        })
     }
 
     pub fn run(&mut self, id: DeviceId, progress: &mut dyn Progress) -> Result<(), MeasureError> {
@@ -55,6 +58,33 @@ impl<'a> Sweep<'a> {
         self.look_for_tenants(Moment::After, progress)
     }
 
+    /// Measures the links among `crew`, or notes why not. Returns whether the GPUs are still fit for more.
+    pub fn run_links(&mut self, crew: Option<Crew>, progress: &mut dyn Progress) -> Result<bool, MeasureError> {
+        let setup = &self.grid.setup;
+        if setup.device.gpu.is_none() || setup.config.links.tokens.is_empty() {
+            return Ok(true);
+        }
+        let Some(crew) = crew else {
+            self.warnings.push("links were not measured, as that takes two or more GPUs".into());
+            return Ok(true);
+        };
+        let is_local = matches!(crew, Crew::Local(_));
+        match (LinkSweep { setup, crew, journal: Some(&mut self.journal), progress, warnings: &mut self.warnings })
+            .run()
+        {
+            Ok(()) => return Ok(true),
+            Err(MeasureError::Device(DeviceError::Fault(cause))) => {
+                self.faults.push(format!("links stopped at {cause}"))
+            }
+            // The GEMMs are done by now, and worth having without links.
+            Err(MeasureError::Device(DeviceError::Unusable(cause))) if is_local => {
+                self.warnings.push(format!("links were not measured in full: {cause}"));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(false)
+    }
+
     /// Runs steps until the tuning pass ends or a variant fails, either of which changes the rest.
     /// Returns whether there was anything to do.
     fn run_until_replanning(
@@ -67,7 +97,7 @@ impl<'a> Sweep<'a> {
         let trials = steps.iter().take_while(|step| matches!(step, Step::Trial(_))).count();
         let mut left: Micros = steps.iter().map(|step| schedule.planned_time(step)).sum();
         for step in if trials > 0 { &steps[..trials] } else { &steps } {
-            progress.starting(step, left);
+            step.phase(self.grid.setup.config.rounds).inspect(|phase| progress.starting(phase, left));
             left = left - schedule.planned_time(step);
             let Some(entry) = self.carry_out(step, &schedule, supervisor)? else { continue };
             let failure = if let Entry::Failure(failure) = &entry { Some(failure.to_string()) } else { None };
@@ -109,7 +139,7 @@ impl<'a> Sweep<'a> {
         };
         outcome.or_else(|setback| match setback {
             Setback::Fatal(error) => Err(error),
-            Setback::Variant(kind, detail) => {
+            Setback::Kernel(kind, detail) => {
                 let Case { gemm, experts, rows, tile } = case.clone();
                 let detail = format!("{detail} ({gemm} GEMM, {experts} experts of {rows} rows)");
                 Ok(Some(Entry::Failure(Failure { kernel: self.grid.setup.kernel.name.clone(), tile, kind, detail })))
@@ -150,7 +180,10 @@ impl<'a> Sweep<'a> {
             ceilings: None,
             tenants: Vec::new(),
             failures: Vec::new(),
+            faults: self.faults.clone(),
             warnings: self.warnings.clone(),
+            communication: links::gather(&self.journal.entries),
+            node: Vec::new(),
             points: gather(self.grid, &self.journal.entries),
         };
         for entry in &self.journal.entries {
@@ -160,7 +193,8 @@ impl<'a> Sweep<'a> {
                 }
                 Entry::Failure(failure) => measurement.failures.push(failure.clone()),
                 Entry::Tenant(tenant) => measurement.tenants.push(tenant.clone()),
-                Entry::Trial { .. } | Entry::Visit(_) => {}
+                Entry::LinkFailure { detail, .. } => measurement.faults.push(detail.clone()),
+                _ => {}
             }
         }
         measurement

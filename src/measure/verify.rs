@@ -53,7 +53,13 @@ mod tests {
     use crate::spec::model::GemmShape;
 
     fn work(rows: Vec<u32>) -> Work {
-        Work { shape: GemmShape { n: 512, k: 128 }, rows, tile: Tile { name: String::new(), tokens: 16 }, copies: 1 }
+        Work {
+            kernel: String::new(),
+            shape: GemmShape { n: 512, k: 128 },
+            rows,
+            tile: Tile { name: String::new(), tokens: 16 },
+            copies: 1,
+        }
     }
 
     #[test]

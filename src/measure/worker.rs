@@ -5,35 +5,67 @@ use std::io::{self, BufRead, Write};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
-use super::protocol::{Request, reply_line};
+use super::protocol::{RankRequest, Request, reply_line};
 use super::sampler::{sample, trial};
 use super::verify::verify;
+use crate::device::cuda::exchange::Rank;
 use crate::device::{self, Device, DeviceError};
 
 /// Answers requests until standard input ends.
 pub fn serve() -> io::Result<()> {
     // A worker stuck in the driver would never notice that its input has ended.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let mut open = None;
+    let mut role = Role::Idle;
     for line in io::stdin().lock().lines() {
-        let reply = answer(serde_json::from_str(&line?)?, &mut open);
+        let reply = answer(serde_json::from_str(&line?)?, &mut role);
         writeln!(io::stdout(), "{}", reply_line(&reply)?)?;
     }
     Ok(())
 }
 
-fn answer(request: Request, open: &mut Option<Box<dyn Device>>) -> Result<Value, DeviceError> {
-    Ok(match (request, open.as_deref_mut()) {
+/// What a worker has open.
+enum Role {
+    Idle,
+    Device(Box<dyn Device>),
+    Rank(Box<Rank>),
+}
+
+fn answer(request: Request, role: &mut Role) -> Result<Value, DeviceError> {
+    Ok(match (request, role) {
         (Request::CountGpus, _) => json!(device::cuda::count()?),
         (Request::Describe(id), _) => json!(device::describe(id)?),
-        (Request::Open(id, workspace), _) => {
-            *open = Some(device::open(id, &workspace)?);
+        (Request::Open(id, workspace), role) => {
+            *role = Role::Device(device::open(id, &workspace)?);
             Value::Null
         }
-        (Request::Verify { work, random_cells }, Some(device)) => json!(verify(device, &work, random_cells)?),
-        (Request::Trial { work, sample }, Some(device)) => json!(trial(device, &work, sample)?),
-        (Request::Sample { work, pace }, Some(device)) => json!(sample(device, &work, pace)?),
-        (Request::Ceilings, Some(device)) => json!(device.ceilings()),
-        (_, None) => return Err(DeviceError::Unusable("the worker was given work before a device".into())),
+        (Request::OpenRank { gpu, rank, deadline }, role) => {
+            *role = Role::Rank(Box::new(Rank::open(gpu, rank, deadline)?));
+            Value::Null
+        }
+        (Request::Verify { work, random_cells }, Role::Device(device)) => {
+            json!(verify(&mut **device, &work, random_cells)?)
+        }
+        (Request::Trial { work, sample }, Role::Device(device)) => json!(trial(&mut **device, &work, sample)?),
+        (Request::Sample { work, pace }, Role::Device(device)) => json!(sample(&mut **device, &work, pace)?),
+        (Request::Ceilings, Role::Device(device)) => json!(device.ceilings()),
+        (Request::Rank(request), Role::Rank(rank)) => answer_as_rank(request, rank)?,
+        _ => return Err(DeviceError::Unusable("the worker was given work before a device".into())),
+    })
+}
+
+fn answer_as_rank(request: RankRequest, rank: &mut Rank) -> Result<Value, DeviceError> {
+    Ok(match request {
+        RankRequest::NcclId => json!(rank.nccl_id()?),
+        RankRequest::StartNccl { id, ranks, patience } => json!(rank.start_nccl(&id, ranks, patience)?),
+        RankRequest::Share(message) => json!(rank.share(&message)?),
+        // A refusal is an answer here, since another transport may work.
+        RankRequest::Allocate { rows_bytes, transport, sharing } => {
+            json!(rank.allocate(rows_bytes, transport, sharing))
+        }
+        RankRequest::MapPeers(handles) => json!(rank.map_peers(&handles)),
+        RankRequest::Prepare(exchange) => json!(rank.prepare(&exchange)?),
+        RankRequest::Verify { late_rank } => json!(rank.verify(late_rank)?),
+        RankRequest::Record { launches } => rank.record(launches).map(|()| Value::Null)?,
+        RankRequest::Time { samples } => json!(rank.time(samples)?),
     })
 }

@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
+use super::communication::Roster;
 use super::result::{FailureKind, Origin, Tenant};
 use super::setup::Build;
+use crate::spec::exchange::LinkKernel;
 use crate::spec::hardware::Hardware;
 use crate::spec::precision::Precision;
 
@@ -14,6 +16,10 @@ pub struct Diagnosis {
     pub build: Build,
     pub built_in: Vec<BuiltKernel>,
     pub devices: Vec<DeviceDiagnosis>,
+    /// The version of the library found, or else why there is none.
+    pub nccl: Option<String>,
+    pub nccl_missing: Option<String>,
+    pub links: Option<LinkDiagnosis>,
     /// What kept something from being checked, with the fix.
     pub problems: Vec<String>,
 }
@@ -54,8 +60,27 @@ pub struct Check {
     pub detail: Option<String>,
 }
 
+#[derive(Debug, Serialize)]
+pub struct LinkDiagnosis {
+    #[serde(flatten)]
+    pub roster: Roster,
+    pub notes: Vec<String>,
+    pub checks: Vec<LinkCheck>,
+}
+
+/// Dispatch and combine, with and without dedup, on one routing.
+#[derive(Debug, Serialize)]
+pub struct LinkCheck {
+    pub kernel: LinkKernel,
+    pub gpus: u32,
+    pub scenario: &'static str,
+    pub failure: Option<FailureKind>,
+    pub detail: Option<String>,
+}
+
 impl Diagnosis {
     pub fn has_failures(&self) -> bool {
         self.devices.iter().flat_map(|device| &device.checks).any(|check| check.failure.is_some())
+            || self.links.iter().flat_map(|links| &links.checks).any(|check| check.failure.is_some())
     }
 }

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::communication::{LinkVisit, Roster};
 use super::result::{Failure, RESULT_FILE, Tenant};
 use super::setup::Setup;
 use super::{SCHEMA, StoreError, io_error};
 use crate::spec::config::Regime;
+use crate::spec::exchange::LinkKernel;
 use crate::spec::hardware::Sensors;
 use crate::spec::model::Gemm;
 use crate::spec::threshold::Rates;
@@ -65,6 +67,17 @@ pub enum Entry {
     },
     Failure(Failure),
     Tenant(Tenant),
+    Roster(Roster),
+    LinkVisit(LinkVisit),
+    /// The kernel gave wrong output.
+    LinkFailure {
+        kernel: LinkKernel,
+        detail: String,
+    },
+    LinkTenant {
+        rank: u32,
+        tenant: Tenant,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -16,6 +16,7 @@ pub struct Preview {
     pub memory_bytes: Bytes,
     /// An estimate, for a sweep in which no point stops early.
     pub expected_s: f64,
+    pub links: Option<PlannedLinks>,
     pub warnings: Vec<String>,
 }
 
@@ -26,4 +27,13 @@ pub struct PlannedPoint {
     pub rows_per_expert: u32,
     /// For the gate-and-up GEMM, then the down GEMM.
     pub weight_copies: [u32; 2],
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlannedLinks {
+    pub group_sizes: Vec<u32>,
+    pub tokens: Vec<u32>,
+    /// On each GPU, while no GEMM runs.
+    pub memory_bytes: Bytes,
+    pub expected_s: f64,
 }

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::communication::{Communication, GroupSummary, NodeGpu};
 use super::fit::Fit;
 use super::link::Link;
 use super::point::Point;
 use super::setup::Setup;
 use super::{StoreError, io_error};
 use crate::spec::threshold::Rates;
-use crate::spec::units::Bytes;
+use crate::spec::units::{Bytes, Tbps, Tflops};
 
 pub const RESULT_FILE: &str = "result.json";
 
@@ -35,6 +36,8 @@ pub struct RunResult {
     pub links: Vec<Link>,
     /// How many GPUs could write to each other's memory, where links were measured.
     pub domain: Option<u32>,
+    #[serde(default)]
+    pub groups: Vec<GroupSummary>,
     #[serde(flatten)]
     pub measurement: Measurement,
 }
@@ -51,8 +54,36 @@ pub struct Measurement {
     pub ceilings: Option<Rates>,
     pub tenants: Vec<Tenant>,
     pub failures: Vec<Failure>,
+    /// What went wrong with links, or on other GPUs.
+    #[serde(default)]
+    pub faults: Vec<String>,
     pub warnings: Vec<String>,
+    /// With `--device all`, each GPU beside the others.
+    #[serde(default)]
+    pub node: Vec<NodeGpu>,
     pub points: Vec<Point>,
+    pub communication: Option<Communication>,
+}
+
+impl Measurement {
+    /// The headline series' points with the most experts, at the fewest and at the most rows.
+    pub fn end_points(&self) -> Option<(&Point, &Point)> {
+        let headline = *self.setup.series().first()?;
+        let points = || self.points.iter().filter(|point| point.series == headline);
+        let most_experts = points().map(|point| point.experts).max()?;
+        let mut curve = points().filter(|point| point.experts == most_experts);
+        curve.next().zip(curve.next_back())
+    }
+
+    /// The weight bandwidth at the first of [`Self::end_points`], and the arithmetic rate at the second.
+    pub fn end_rates(&self) -> Option<Rates> {
+        let (first, last) = self.end_points()?;
+        let weights = f64::from(first.experts) * self.setup.padded_parameters();
+        Some(Rates {
+            tbps: Tbps::of(weights * self.setup.kernel.precision.bytes_per_weight(), first.time_us),
+            tflops: Tflops::of(2.0 * weights * f64::from(last.rows_per_expert), last.time_us),
+        })
+    }
 }
 
 /// Use of the GPU that was seen while rstar held no context on it.

@@ -1,12 +1,18 @@
 //! `rstar doctor` in the terminal.
 
-use super::{list, text_table};
-use crate::record::diagnosis::{BuiltKernel, Check, DeviceDiagnosis, Diagnosis};
+use super::{communication, list, text_table};
+use crate::record::diagnosis::{BuiltKernel, Check, DeviceDiagnosis, Diagnosis, LinkCheck, LinkDiagnosis};
+use crate::record::result::FailureKind;
 use crate::record::setup::Build;
 
 pub fn render(diagnosis: &Diagnosis) -> String {
     let mut sections = vec![build(&diagnosis.build, &diagnosis.built_in)];
     sections.extend(diagnosis.devices.iter().map(device));
+    sections.push(match (&diagnosis.links, &diagnosis.nccl) {
+        (Some(found), _) => links(found),
+        (None, Some(version)) => format!("NCCL {version}"),
+        (None, None) => format!("Only links need NCCL. {}", list(&diagnosis.nccl_missing)),
+    });
     sections.extend(diagnosis.problems.iter().map(|problem| format!("Problem: {problem}")));
     sections.join("\n\n")
 }
@@ -41,9 +47,24 @@ fn device(device: &DeviceDiagnosis) -> String {
 }
 
 fn check(check: &Check) -> Vec<String> {
-    let verdict = match check.failure {
-        None => "ok".into(),
-        Some(kind) => format!("FAILED, {kind}: {}", check.detail.as_deref().unwrap_or_default()),
+    vec![check.kernel.clone(), check.precision.to_string(), check.tile.clone(), verdict(check.failure, &check.detail)]
+}
+
+fn links(links: &LinkDiagnosis) -> String {
+    let row = |check: &LinkCheck| {
+        vec![
+            check.kernel.to_string(),
+            format!("EP{}", check.gpus),
+            check.scenario.into(),
+            verdict(check.failure, &check.detail),
+        ]
     };
-    vec![check.kernel.clone(), check.precision.to_string(), check.tile.clone(), verdict]
+    let mut lines = vec![format!("Links: {}", communication::roster(&links.roster))];
+    lines.extend(links.notes.iter().map(|note| format!(" {note}")));
+    lines.extend((!links.checks.is_empty()).then(|| text_table(links.checks.iter().map(row))));
+    lines.join("\n")
+}
+
+fn verdict(failure: Option<FailureKind>, detail: &Option<String>) -> String {
+    failure.map_or("ok".into(), |kind| format!("FAILED, {kind}: {}", list(detail)))
 }

@@ -15,7 +15,12 @@ pub fn render(preview: &Preview) -> String {
     let points =
         text_table([header].into_iter().chain(preview.points.chunk_by(|a, b| a.experts == b.experts).map(row)));
     let series: Vec<_> = preview.series.iter().map(ToString::to_string).collect();
-    let expected = humantime::format_duration(Duration::from_secs(preview.expected_s.ceil() as u64));
+    let about = |seconds: f64| humantime::format_duration(Duration::from_secs(seconds.ceil() as u64));
+    let expected = about(preview.expected_s);
+    let links = preview.links.iter().map(|links| {
+        let (sizes, tokens, time) = (list(&links.group_sizes), list(&links.tokens), about(links.expected_s));
+        ("Links", format!("EP {sizes} at {tokens} tokens; {} a GPU, and about {time} more", links.memory_bytes))
+    });
     let totals = [
         ("Points", format!("{}, each two GEMMs in {} rounds", preview.points.len(), setup.config.rounds)),
         ("Fits", series.join("; ")),
@@ -23,5 +28,9 @@ pub fn render(preview: &Preview) -> String {
         ("Memory", format!("{} of {}", preview.memory_bytes, setup.device.memory_bytes)),
         ("Expected time", format!("about {expected} (an estimate; steady points stop early)")),
     ];
-    format!("{}\n\n{points}\n\n{}", heading(setup), text_table(totals.map(|(name, value)| vec![name.into(), value])))
+    format!(
+        "{}\n\n{points}\n\n{}",
+        heading(setup),
+        text_table(totals.into_iter().chain(links).map(|(name, value)| vec![name.into(), value]))
+    )
 }

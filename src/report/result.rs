@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{heading, list, table, text_table};
+use super::{communication, heading, list, table, text_table};
 use crate::record::fit::{Fit, KneeDetails};
 use crate::record::point::{Point, Round};
 use crate::record::result::{Measurement, Origin, RunResult};
-use crate::spec::units::{Tbps, Tflops, rounded};
+use crate::spec::units::rounded;
 
 pub fn render(result: &RunResult) -> String {
     let run = &result.measurement;
@@ -16,11 +16,13 @@ pub fn render(result: &RunResult) -> String {
         sections.extend((!points.is_empty()).then(|| times(&points)));
         sections.extend(circumstances(run, headline, &points));
         sections.extend((!others.is_empty()).then(|| other_fits(others)));
+        sections.extend(communication::sections(result));
         sections.push(summary(result, headline));
     }
     let notes = run.warnings.iter().map(|warning| format!("Note: {warning}"));
     let tenants = run.tenants.iter().map(|tenant| format!("Note: {tenant}"));
-    let failures = run.failures.iter().map(|failure| format!("FAILED: {failure}"));
+    let failures =
+        run.failures.iter().map(ToString::to_string).chain(run.faults.clone()).map(|cause| format!("FAILED: {cause}"));
     let emulated = "These figures are emulated: they show that the harness works, and nothing about a real GPU.";
     let emulated = (result.origin == Origin::Emulated).then(|| emulated.to_owned());
     sections.push(notes.chain(tenants).chain(failures).chain(emulated).collect::<Vec<_>>().join("\n"));
@@ -47,7 +49,7 @@ fn circumstances(run: &Measurement, fit: &Fit, points: &[&Point]) -> Option<Stri
     rows.extend(
         fit.repeatability.map(|(low, high)| ("Over rounds", format!("r* repeats within {low:.1} to {high:.1} (95%)"))),
     );
-    rows.extend(share_of_ceilings(run, points).map(|shares| ("Of the ceilings", shares)));
+    rows.extend(share_of_ceilings(run).map(|shares| ("Of the ceilings", shares)));
     rows.extend(
         conditions(&points.iter().flat_map(|point| point.rounds()).collect::<Vec<_>>())
             .map(|seen| ("Conditions", seen)),
@@ -71,20 +73,10 @@ fn curve_details(details: &KneeDetails) -> Vec<(&'static str, String)> {
 }
 
 /// How near the kernel comes to the measured ceilings at each end of the sweep, with the most experts.
-fn share_of_ceilings(run: &Measurement, points: &[&Point]) -> Option<String> {
-    let (ceilings, most_experts) = (run.ceilings?, points.iter().map(|point| point.experts).max()?);
-    let mut curve = points.iter().filter(|point| point.experts == most_experts);
-    let (first, last) = (curve.next()?, curve.next_back()?);
-    let weights = f64::from(most_experts) * run.setup.padded_parameters();
-    let read = Tbps::of(weights * run.setup.kernel.precision.bytes_per_weight(), first.time_us) / ceilings.tbps;
-    let fma = Tflops::of(2.0 * weights * f64::from(last.rows_per_expert), last.time_us) / ceilings.tflops;
-    Some(format!(
-        "read {} at r = {}, FMA {} at r = {}",
-        percent(read),
-        first.rows_per_expert,
-        percent(fma),
-        last.rows_per_expert
-    ))
+fn share_of_ceilings(run: &Measurement) -> Option<String> {
+    let (ceilings, rates, (first, last)) = (run.ceilings?, run.end_rates()?, run.end_points()?);
+    let (read, fma) = (percent(rates.tbps / ceilings.tbps), percent(rates.tflops / ceilings.tflops));
+    Some(format!("read {read} at r = {}, FMA {fma} at r = {}", first.rows_per_expert, last.rows_per_expert))
 }
 
 fn conditions(rounds: &[&Round]) -> Option<String> {

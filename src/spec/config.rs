@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::exchange::LinkSweep;
 use super::input::{InputError, parse_toml, read_text};
 
 const BUILT_IN: [(&str, &str); 4] = [
@@ -62,6 +63,7 @@ pub struct Sweep {
     pub rotate: bool,
     pub decode_tokens: u32,
     pub seed: u64,
+    pub links: LinkSweep,
 }
 
 impl Default for Sweep {
@@ -84,6 +86,7 @@ impl Default for Sweep {
             rotate: true,
             decode_tokens: 256,
             seed: 1,
+            links: LinkSweep::default(),
         }
     }
 }
@@ -125,6 +128,7 @@ fn parse(text: &str) -> Result<ConfigFile, InputError> {
         if let Some(sweep) = sweep {
             sweep.validate().map_err(|error| error.within(table))?;
             sweep.rows.sort_unstable();
+            sweep.links.tokens.sort_unstable();
         }
     }
     Ok(file)
@@ -147,6 +151,7 @@ impl Sweep {
             ("ep", &self.ep, 4096),
             ("experts", &self.experts, 4096),
             ("token_tiles", &self.token_tiles, 256),
+            ("links.tokens", &self.links.tokens, 1 << 17),
         ] {
             each_once(key, list)?;
             list.iter().try_for_each(|&value| within(key, value, 1..=largest))?;
@@ -155,6 +160,11 @@ impl Sweep {
             within("expert_size.hidden", size.hidden, 1..=1 << 20)?;
             within("expert_size.intermediate", size.intermediate, 1..=1 << 20)?;
         }
+        within("links.hot", self.links.hot, 1.0..=4096.0)?;
+        within("links.rounds", self.links.rounds, 1..=100)?;
+        within("links.samples", self.links.samples, 1..=1000)?;
+        within("links.sample_ms", self.links.sample_ms, 0.25..=100.0)?;
+        within("links.start_s", self.links.start_s, 1.0..=3600.0)?;
         within("rounds", self.rounds, 1..=100)?;
         within("decode_tokens", self.decode_tokens, 1..=1 << 20)?;
         within("heat_ms", self.heat_ms, 0.0..=600_000.0)?;

@@ -21,6 +21,7 @@ pub enum DeviceId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceChoice {
     Auto,
+    All,
     Cpu,
     Cuda(Option<u32>),
 }
@@ -29,9 +30,10 @@ impl FromStr for DeviceChoice {
     type Err = InputError;
 
     fn from_str(text: &str) -> Result<Self, InputError> {
-        let unknown = || InputError::unknown("device", text, ["auto", "cpu", "cuda", "cuda:N"]);
+        let unknown = || InputError::unknown("device", text, ["auto", "all", "cpu", "cuda", "cuda:N"]);
         match text.to_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
+            "all" => Ok(Self::All),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(None)),
             other => {

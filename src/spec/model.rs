@@ -77,6 +77,11 @@ impl Model {
         Gemm::BOTH.map(|gemm| self.shape(gemm).weights() as f64).iter().sum()
     }
 
+    /// The weights that one token is multiplied by.
+    pub fn parameters_per_token(&self) -> f64 {
+        f64::from(self.top_k) * self.parameters()
+    }
+
     pub(crate) fn shape(&self, gemm: Gemm) -> GemmShape {
         match gemm {
             Gemm::GateUp => GemmShape { n: (self.matrices - 1) * self.intermediate, k: self.hidden },

@@ -10,6 +10,7 @@ use super::units::Bytes;
 /// One grouped GEMM.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Work {
+    pub kernel: String,
     pub shape: GemmShape,
     /// The rows of each expert; an expert may have none.
     pub rows: Vec<u32>,
@@ -31,6 +32,16 @@ impl Work {
     pub fn padded_rows(&self) -> u64 {
         self.first_row(self.experts())
     }
+}
+
+/// A kernel that does only one of the two things that a GEMM waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    /// Each launch reads this many bytes of memory that are not in the cache.
+    Read(Bytes),
+    /// Tensor cores alone, on random data in the workspace's precision.
+    Matrix,
 }
 
 /// One element of a grouped GEMM's output.

@@ -12,6 +12,7 @@ pub struct Buffer {
     stream: Arc<CudaStream>,
     base: u64,
     len: u64,
+    is_owned: bool,
 }
 
 impl Buffer {
@@ -20,13 +21,24 @@ impl Buffer {
         let len = len.max(1).next_multiple_of(8);
         // SAFETY: the memory is only ever read as bytes, so it need not be initialised.
         match unsafe { result::malloc_sync(len as usize) } {
-            Ok(base) => Ok(Self { stream: stream.clone(), base, len }),
+            Ok(base) => Ok(Self { stream: stream.clone(), base, len, is_owned: true }),
             Err(error) if error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError::Unusable(format!(
                 "the GPU has no room for another {}; stop what else uses it, or sweep fewer experts or rows",
                 Bytes(len)
             ))),
             Err(error) => Err(error.into()),
         }
+    }
+
+    pub fn holding<T: bytemuck::Pod>(stream: &Arc<CudaStream>, items: &[T]) -> Result<Self, DeviceError> {
+        let buffer = Self::new(stream, size_of_val(items) as u64)?;
+        buffer.write(0, bytemuck::cast_slice(items)).map(|()| buffer)
+    }
+
+    /// # Safety
+    /// `len` bytes at `base` must stay mapped in this context for as long as the result is used.
+    pub unsafe fn borrowed(stream: &Arc<CudaStream>, base: u64, len: u64) -> Self {
+        Self { stream: stream.clone(), base, len, is_owned: false }
     }
 
     pub fn len(&self) -> u64 {
@@ -43,10 +55,20 @@ impl Buffer {
         Ok(unsafe { result::memset_d8_async(self.span(0, len)?, byte, len as usize, self.stream.cu_stream()) }?)
     }
 
-    pub fn write(&self, bytes: &[u8]) -> Result<(), DeviceError> {
-        // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
-        unsafe { result::memcpy_htod_async(self.span(0, bytes.len() as u64)?, bytes, self.stream.cu_stream()) }?;
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), DeviceError> {
+        let target = self.span(offset, bytes.len() as u64)?;
+        if !bytes.is_empty() {
+            // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
+            unsafe { result::memcpy_htod_async(target, bytes, self.stream.cu_stream()) }?;
+        }
         Ok(self.stream.synchronize()?)
+    }
+
+    /// The two ranges must not overlap, or the bytes copied are undefined.
+    pub fn copy_from(&self, offset: u64, source: &Self, source_offset: u64, len: u64) -> Result<(), DeviceError> {
+        let (to, from) = (self.span(offset, len)?, source.span(source_offset, len)?);
+        // SAFETY: both spans are within their allocations, which outlive the stream's work (see `drop`).
+        Ok(unsafe { result::memcpy_dtod_async(to, from, len as usize, self.stream.cu_stream()) }?)
     }
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), DeviceError> {
@@ -61,9 +83,7 @@ impl Buffer {
         let mut filled = period;
         while filled < self.len {
             let len = filled.min(self.len - filled);
-            let (target, source) = (self.span(filled, len)?, self.span(0, len)?);
-            // SAFETY: both spans are within this allocation, and they are disjoint since `len <= filled`.
-            unsafe { result::memcpy_dtod_async(target, source, len as usize, self.stream.cu_stream()) }?;
+            self.copy_from(filled, self, 0, len)?;
             filled += len;
         }
         Ok(())
@@ -74,7 +94,9 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // Either call fails only in a context that has already faulted, where nothing is left to save.
         _ = self.stream.synchronize();
-        // SAFETY: `base` came from cuMemAlloc, is freed only here, and the one stream that used it is idle.
-        _ = unsafe { result::free_sync(self.base) };
+        if self.is_owned {
+            // SAFETY: `base` came from cuMemAlloc, is freed only here, and the one stream that used it is idle.
+            _ = unsafe { result::free_sync(self.base) };
+        }
     }
 }

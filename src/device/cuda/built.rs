@@ -13,13 +13,15 @@ pub struct Kernels {
     pub nvcc_release: (u32, u32),
     /// The version, and a digest of the headers.
     pub deepgemm: &'static str,
-    pub fill: Probe,
-    pub stamp: Probe,
+    pub fill: Portable,
+    pub stamp: Portable,
+    pub dispatch: Portable,
+    pub combine: Portable,
     pub variants: &'static [Variant],
 }
 
-/// A small kernel that runs on any GPU.
-pub struct Probe {
+/// A kernel that runs on any GPU from Ampere on.
+pub struct Portable {
     pub entry: &'static str,
     pub blackwell: &'static [u8],
     pub hopper: &'static [u8],

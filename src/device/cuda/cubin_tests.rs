@@ -4,13 +4,13 @@ use std::process::Command;
 
 use rayon::prelude::*;
 
-use super::built::{Architecture, Variant, built};
+use super::built::{Architecture, built};
 use crate::spec::catalogue::Catalogue;
 
-fn cuobjdump(variant: &Variant, flag: &str) -> String {
+fn cuobjdump(image: &[u8], flag: &str) -> String {
     let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/.toolchain/disassembler");
     let cubin = tempfile::Builder::new().suffix(".cubin").tempfile().unwrap();
-    std::fs::write(&cubin, variant.cubin).unwrap();
+    std::fs::write(&cubin, image).unwrap();
     let output =
         Command::new(format!("{tools}/cuobjdump")).env("NVDISASM_PATH", tools).arg(flag).arg(cubin.path()).output();
     let output = output.expect("`make test` installs cuobjdump");
@@ -22,16 +22,29 @@ fn cuobjdump(variant: &Variant, flag: &str) -> String {
 fn every_cubin_uses_tensor_cores_and_bulk_copies_without_spills() {
     built().unwrap().variants.par_iter().for_each(|variant| {
         let name = format!("{} {} {} on {} SMs", variant.architecture, variant.precision, variant.tile, variant.sms);
-        let sass = cuobjdump(variant, "--dump-sass");
+        let sass = cuobjdump(variant.cubin, "--dump-sass");
         let holds = |opcode| sass.split([' ', '.', '\t']).any(|word| word == opcode);
         let multiply = if variant.architecture == Architecture::Blackwell { "UTCQMMA" } else { "QGMMA" };
         for opcode in [multiply, "UTMALDG", "UTMASTG"] {
             assert!(holds(opcode), "{name} lacks {opcode}");
         }
         assert!(!holds("LDL") && !holds("STL"), "{name} uses local memory");
-        let usage = cuobjdump(variant, "--dump-resource-usage");
+        let usage = cuobjdump(variant.cubin, "--dump-resource-usage");
         assert!(usage.contains("STACK:0 ") && usage.contains("LOCAL:0 "), "{name}: {usage}");
     });
+}
+
+#[test]
+fn dispatch_and_combine_store_16_bytes_a_thread_and_fence_at_system_scope_without_spills() {
+    let kernels = built().unwrap();
+    for cubin in [&kernels.dispatch, &kernels.combine].into_iter().flat_map(|kernel| [kernel.blackwell, kernel.hopper])
+    {
+        let sass = cuobjdump(cubin, "--dump-sass");
+        for opcode in ["LDG.E.128", "STG.E.128", "MEMBAR.ALL.SYS", "STRONG.SYS"] {
+            assert!(sass.contains(opcode), "no {opcode}");
+        }
+        assert!(cuobjdump(cubin, "--dump-resource-usage").contains("STACK:0 "));
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute};
 use cudarc::driver::{CudaFunction, CudaStream};
 use cudarc::nvrtc::Ptx;
 
-use super::built::{Architecture, Probe, Variant};
+use super::built::{Architecture, Portable, Variant};
 use crate::device::DeviceError;
 
 /// A loaded kernel, with the stream and the grid that it is launched on.
@@ -27,14 +27,19 @@ pub fn argument<T>(value: &T) -> *mut c_void {
 }
 
 impl Function {
-    pub fn of_probe(stream: &Arc<CudaStream>, probe: &Probe, blocks: u32, threads: u32) -> Result<Self, DeviceError> {
+    pub fn of_portable(
+        stream: &Arc<CudaStream>,
+        kernel: &Portable,
+        blocks: u32,
+        threads: u32,
+    ) -> Result<Self, DeviceError> {
         let (major, minor) = stream.context().compute_capability()?;
         let image = match Architecture::of((major as u32, minor as u32)) {
-            Some(Architecture::Blackwell) => Ptx::from_binary(probe.blackwell.to_vec()),
-            Some(Architecture::Hopper) => Ptx::from_binary(probe.hopper.to_vec()),
-            None => Ptx::from_src(probe.ptx),
+            Some(Architecture::Blackwell) => Ptx::from_binary(kernel.blackwell.to_vec()),
+            Some(Architecture::Hopper) => Ptx::from_binary(kernel.hopper.to_vec()),
+            None => Ptx::from_src(kernel.ptx),
         };
-        let function = stream.context().load_module(image).and_then(|module| module.load_function(probe.entry));
+        let function = stream.context().load_module(image).and_then(|module| module.load_function(kernel.entry));
         let function = function.map_err(|error| {
             DeviceError::Unusable(format!(
                 "the driver cannot load this build's kernels: {:?}; try a newer one",

@@ -8,8 +8,11 @@ pub mod built;
 mod cubin_tests;
 mod deepgemm;
 mod driver;
+pub mod exchange;
+mod fill;
 mod launch;
 mod layout;
+pub mod nccl;
 pub mod nvml;
 mod operands;
 mod tensor_map;
@@ -47,6 +50,17 @@ pub struct Gpu {
     monitor: Monitor,
 }
 
+/// The one stream that all of a process's work is on.
+fn open_stream(index: u32) -> Result<Arc<CudaStream>, DeviceError> {
+    let context = CudaContext::new(index as usize).map_err(|error| {
+        let fix = "see in nvidia-smi whether another process holds it exclusively or has filled its memory";
+        DeviceError::Unusable(format!("cannot open cuda:{index}: {:?}; {fix}", error.0))
+    })?;
+    // SAFETY: tracking orders work between streams, and there is only one.
+    unsafe { context.disable_event_tracking() };
+    Ok(context.new_stream()?)
+}
+
 impl Gpu {
     pub fn open(index: u32, workspace: &Workspace) -> Result<Self, DeviceError> {
         let hardware = describe(index)?;
@@ -56,13 +70,7 @@ impl Gpu {
         let layout =
             Layout::new(variants.first().ok_or_else(|| unplanned("no variant has the precision"))?, workspace.seed);
 
-        let context = CudaContext::new(index as usize).map_err(|error| {
-            let fix = "see in nvidia-smi whether another process holds it exclusively or has filled its memory";
-            DeviceError::Unusable(format!("cannot open cuda:{index}: {:?}; {fix}", error.0))
-        })?;
-        // SAFETY: tracking orders work between streams, and all work here is on one stream.
-        unsafe { context.disable_event_tracking() };
-        let stream = context.new_stream()?;
+        let stream = open_stream(index)?;
         Ok(Self {
             graph: None,
             driver: driver::start()?,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlGpuFabricInfo_v2_t};
 
 use crate::spec::hardware::Sensors;
 use crate::spec::units::Bytes;
@@ -51,6 +52,29 @@ pub fn usage(uuid: &str) -> Usage {
         utilisation_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
     };
     with_device(uuid, query).unwrap_or_default()
+}
+
+/// The GPU's NVLink fabric, as its cluster and clique. GPUs with the same one can share memory across nodes.
+pub fn clique(uuid: &str) -> Option<String> {
+    const VERSION_2: u32 = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
+    let query = |device: &Device| {
+        let function = device.nvml().lib().nvmlDeviceGetGpuFabricInfoV.as_ref().ok()?;
+        let mut info = nvmlGpuFabricInfo_v2_t {
+            version: VERSION_2,
+            clusterUuid: [0; 16],
+            status: 0,
+            cliqueId: 0,
+            state: 0,
+            healthMask: 0,
+        };
+        // SAFETY: the handle is live, and NVML writes only the struct that `version` names.
+        let status = unsafe { function(device.handle(), (&raw mut info).cast()) };
+        // A node with NVSwitches of its own completes with no cluster.
+        let is_joined = (status, info.status, info.state.into()) == (0, 0, NVML_GPU_FABRIC_STATE_COMPLETED);
+        let cluster = uuid::Uuid::from_bytes(info.clusterUuid);
+        (is_joined && !cluster.is_nil()).then(|| format!("{cluster}/{}", info.cliqueId))
+    };
+    with_device(uuid, query).flatten()
 }
 
 /// Polls on a thread of its own, because a query can take milliseconds and the GPU must not idle meanwhile.

@@ -6,15 +6,11 @@ use cudarc::driver::CudaStream;
 use half::bf16;
 
 use super::buffer::Buffer;
-use super::built::built;
-use super::launch::{Function, argument};
+use super::fill::Filler;
 use super::layout::{Layout, Scaled};
 use crate::device::DeviceError;
-use crate::device::random::{Format, Stream, is_varied};
+use crate::device::random::{Stream, is_varied};
 use crate::spec::workload::{Cell, Work, Workspace};
-
-const FILL_THREADS: u32 = 256;
-const FILL_BLOCKS_PER_SM: u32 = 8;
 
 pub struct Operands {
     pub layout: Layout,
@@ -28,10 +24,10 @@ pub struct Operands {
 
 impl Operands {
     pub fn new(stream: &Arc<CudaStream>, sms: u32, layout: Layout, space: &Workspace) -> Result<Self, DeviceError> {
-        let fill = Function::of_probe(stream, &built()?.fill, sms * FILL_BLOCKS_PER_SM, FILL_THREADS)?;
+        let filler = Filler::load(stream, sms)?;
         let random = |source: Stream, distinct_bytes: u64, bytes: u64| -> Result<Buffer, DeviceError> {
             let buffer = Buffer::new(stream, bytes)?;
-            fill_start(&fill, &buffer, source, distinct_bytes)?;
+            filler.fill(&buffer, 0, distinct_bytes, source)?;
             buffer.repeat(distinct_bytes.max(1))?;
             Ok(buffer)
         };
@@ -61,7 +57,7 @@ impl Operands {
             (0..rows.next_multiple_of(work.tile.tokens)).map(move |row| if row < rows { expert } else { -1 })
         };
         let table: Vec<i32> = work.rows.iter().zip(0..).flat_map(rows_of).collect();
-        if table.is_empty() { Ok(()) } else { self.row_experts.write(bytemuck::cast_slice(&table)) }
+        self.row_experts.write(0, bytemuck::cast_slice(&table))
     }
 
     /// All ones is a NaN in BF16.
@@ -75,23 +71,6 @@ impl Operands {
         self.output.read((row * u64::from(work.shape.n) + u64::from(cell.column)) * 2, &mut bytes)?;
         Ok(bf16::from_le_bytes(bytes).to_f64())
     }
-}
-
-fn fill_start(fill: &Function, buffer: &Buffer, source: Stream, bytes: u64) -> Result<(), DeviceError> {
-    let words = bytes.div_ceil(8);
-    let address = buffer.span(0, words * 8)?;
-    let (mask, offset) = source.format.mask_and_offset();
-    let is_e4m3 = u32::from(source.format == Format::E4m3);
-    let mut arguments = [
-        argument(&address),
-        argument(&words),
-        argument(&source.key),
-        argument(&mask),
-        argument(&offset),
-        argument(&is_e4m3),
-    ];
-    // SAFETY: these are the parameters of kernels/probe/fill.cu, which writes only the span checked above.
-    unsafe { fill.launch(&mut arguments) }
 }
 
 fn check_variety(buffer: &Buffer) -> Result<(), DeviceError> {

@@ -32,7 +32,7 @@ impl Timer {
         Ok(Self {
             stream: stream.clone(),
             events: Vec::new(),
-            stamp: Function::of_probe(stream, &built()?.stamp, sms, 1)?,
+            stamp: Function::of_portable(stream, &built()?.stamp, sms, 1)?,
             stamps: Buffer::new(stream, 2 * u64::from(sms) * size_of::<Stamp>() as u64)?,
         })
     }

@@ -1,0 +1,130 @@
+//! The flags of `rstar run`, and the setup that they ask for.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::cli::tell;
+use crate::device::{self, cuda};
+use crate::measure::doctor::this_build;
+use crate::measure::{MeasureError, supervisor};
+use crate::record::setup::Setup;
+use crate::spec::catalogue::Catalogue;
+use crate::spec::config::{Config, Regime};
+use crate::spec::hardware::{DeviceChoice, DeviceId, Hardware, Kernel};
+use crate::spec::input::InputError;
+use crate::spec::model::{DEFAULT_MODEL, Model};
+use crate::spec::precision::Precision;
+
+const DRY_RUN_GPU: &str = "b200";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// quick, standard, full, emulated, or the path of a TOML file
+    #[arg(default_value = "quick")]
+    config: String,
+    /// cuda (GEMMs on the first GPU, links among all), all (GEMMs on every GPU too), cuda:N (that GPU alone), cpu,
+    /// or auto (cuda, or the CPU where no NVIDIA driver is installed)
+    #[arg(long, default_value = "cuda")]
+    pub device: DeviceChoice,
+    /// A built-in model, or a Hugging Face config.json or its folder [default: deepseek-v4.1-flash]
+    #[arg(long)]
+    model: Option<String>,
+    /// fp4-fp8 or fp8, weights first [default: fp4-fp8 where the GPU has it]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// The GEMM to time: deepgemm on a GPU, simd on the CPU
+    #[arg(long)]
+    kernel: Option<String>,
+    /// Power regimes, in place of the config's
+    #[arg(long, value_delimiter = ',')]
+    regime: Vec<Regime>,
+    /// Seed for the data and the order of points, in place of the config's
+    #[arg(long)]
+    seed: Option<u64>,
+    /// A TOML file of GPUs to add to the catalogue, or to correct in it
+    #[arg(long, value_name = "FILE")]
+    catalogue: Option<PathBuf>,
+    /// The folder for result.json and the journal [default: a new one under rstar-results/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Go on with the interrupted run in --out
+    #[arg(long, requires = "out")]
+    pub resume: bool,
+    /// List the points, memory and expected time, and measure nothing
+    #[arg(long, conflicts_with = "resume")]
+    pub dry_run: bool,
+    /// With --dry-run, plan for this GPU of the catalogue rather than the one installed
+    #[arg(long, requires = "dry_run", conflicts_with = "device")]
+    gpu: Option<String>,
+}
+
+impl Arguments {
+    pub fn folder(&self, id: DeviceId) -> PathBuf {
+        let name = format!("{}-{id}", humantime::format_rfc3339_seconds(SystemTime::now())).replace(':', "");
+        self.out.clone().unwrap_or_else(|| Path::new("rstar-results").join(name))
+    }
+
+    pub fn setup(&self, id: DeviceId) -> Result<Setup, MeasureError> {
+        // Files and names are checked before the driver is started, which can take seconds.
+        let config = Config::find(&self.config)?;
+        let mut sweep = config.sweep(id != DeviceId::Cpu)?;
+        let catalogue = Catalogue::load(self.catalogue.as_deref())?;
+        let mut model = Model::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?;
+        sweep.expert_size = sweep.expert_size.filter(|_| self.model.is_none());
+        if let Some(size) = sweep.expert_size {
+            model = Model {
+                name: format!("{} with resized experts", model.name),
+                hidden: size.hidden,
+                intermediate: size.intermediate,
+                ..model
+            };
+        }
+        sweep.seed = self.seed.unwrap_or(sweep.seed);
+        if !self.regime.is_empty() {
+            sweep.regimes = Vec::from_iter(self.regime.iter().copied().collect::<BTreeSet<_>>());
+        }
+
+        let device = self.hardware(id, &catalogue)?;
+        let is_whole_gpu = device.gpu.as_ref().is_some_and(|gpu| !gpu.is_slice);
+        Ok(Setup {
+            build: this_build(),
+            datasheet: catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
+            kernel: self.choose_kernel(&device)?,
+            device,
+            model,
+            config_name: config.name,
+            config: sweep,
+        })
+    }
+
+    fn hardware(&self, id: DeviceId, catalogue: &Catalogue) -> Result<Hardware, MeasureError> {
+        if id != DeviceId::Cpu {
+            cuda::built::built()?;
+            if let Some(key) = &self.gpu {
+                return Ok(catalogue.get(key)?.as_hardware());
+            }
+            if self.dry_run && !cuda::is_installed() {
+                tell(&format!(
+                    "No NVIDIA driver is installed, so this plans for a {DRY_RUN_GPU}; --gpu names another."
+                ));
+                return Ok(catalogue.get(DRY_RUN_GPU)?.as_hardware());
+            }
+        }
+        Ok(supervisor::describe(id)?)
+    }
+
+    fn choose_kernel(&self, device: &Hardware) -> Result<Kernel, MeasureError> {
+        let kernels = device::kernels(device)?;
+        let is_wanted = |kernel: &&Kernel| {
+            self.precision.is_none_or(|precision| precision == kernel.precision)
+                && self.kernel.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&kernel.name))
+        };
+        kernels.iter().find(is_wanted).cloned().ok_or_else(|| {
+            let offered =
+                kernels.iter().map(|kernel| format!("--kernel {} --precision {}", kernel.name, kernel.precision));
+            let offered = offered.collect::<Vec<_>>().join(", or ");
+            InputError(format!("rstar has no such kernel and precision for {}; use {offered}", device.name)).into()
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! One GPU as a rank of an all-to-all exchange. All ranks are given the same calls in the same order.
+
+mod arena;
+mod native;
+mod packed;
+mod prepared;
+mod reference;
+mod routing;
+mod tables;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+pub use arena::Areas;
+use cudarc::driver::{CudaGraph, CudaStream};
+
+use self::arena::Arena;
+use self::packed::Packed;
+use self::prepared::{Method, Prepared};
+use self::routing::Routing;
+use super::buffer::Buffer;
+use super::fill::Filler;
+use super::nccl::{Communicator, Nccl};
+use super::timer::Timer;
+use super::{describe, open_stream};
+use crate::device::{DeviceError, unplanned};
+use crate::spec::exchange::{Exchange, LinkKernel, Operation, Transport, Volume};
+use crate::spec::units::Micros;
+
+/// Three, so that each receive half is filled and the first is then reused.
+const CHECKED_ITERATIONS: u32 = 3;
+const LATENESS: Duration = Duration::from_millis(40);
+
+pub struct Rank {
+    /// First, so that it is dropped before what it names.
+    graph: Option<CudaGraph>,
+    /// `None` also while this rank is outside the group.
+    prepared: Option<Prepared>,
+    routing: Option<Rc<Routing>>,
+    arena: Option<Arena>,
+    world: Option<Rc<Communicator>>,
+    /// By group size.
+    groups: HashMap<u32, Option<Rc<Communicator>>>,
+    mailbox: Buffer,
+    rank: u32,
+    stream: Arc<CudaStream>,
+    kernels: native::Kernels,
+    filler: Filler,
+    timer: Timer,
+}
+
+impl Rank {
+    /// A kernel waits at most `deadline` for its peers.
+    pub fn open(index: u32, rank: u32, deadline: Duration) -> Result<Self, DeviceError> {
+        let (sms, stream) = (describe(index)?.processors, open_stream(index)?);
+        Ok(Self {
+            graph: None,
+            prepared: None,
+            routing: None,
+            arena: None,
+            world: None,
+            groups: HashMap::new(),
+            mailbox: Buffer::new(&stream, 0)?,
+            rank,
+            kernels: native::Kernels::load(&stream, sms, deadline)?,
+            filler: Filler::load(&stream, sms)?,
+            timer: Timer::new(&stream, sms)?,
+            stream,
+        })
+    }
+
+    fn nccl(&self) -> Result<&'static Nccl, DeviceError> {
+        let nccl = Nccl::load()?;
+        nccl.check_version(self.stream.context().compute_capability()?.0).map(|()| nccl)
+    }
+
+    pub fn nccl_id(&self) -> Result<Vec<u8>, DeviceError> {
+        self.nccl()?.unique_id()
+    }
+
+    /// Returns NCCL's version.
+    pub fn start_nccl(&mut self, id: &[u8], ranks: u32, patience: Duration) -> Result<String, DeviceError> {
+        let nccl = self.nccl()?;
+        self.world = Some(Rc::new(nccl.join(id, self.rank, ranks, patience)?));
+        Ok(nccl.version.to_string())
+    }
+
+    /// Every rank's message, by way of NCCL.
+    pub fn share(&mut self, message: &str) -> Result<Vec<String>, DeviceError> {
+        let lengths = self.all_gather(&(message.len() as u64).to_le_bytes())?;
+        let lengths: Vec<_> = lengths.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes) as usize).collect();
+        let mut padded = message.as_bytes().to_vec();
+        padded.resize(lengths.iter().copied().max().unwrap_or(0).max(1), 0);
+        let messages = self.all_gather(&padded)?;
+        Ok(messages
+            .chunks(padded.len())
+            .zip(lengths)
+            .map(|(bytes, len)| String::from_utf8_lossy(&bytes[..len]).into())
+            .collect())
+    }
+
+    fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<u8>, DeviceError> {
+        let world = self.world.as_ref().ok_or_else(|| unplanned("NCCL was not started"))?;
+        let (len, mut all) = (bytes.len() as u64, vec![0; bytes.len() * world.ranks as usize]);
+        if self.mailbox.len() < all.len() as u64 {
+            self.mailbox = Buffer::new(&self.stream, 2 * all.len() as u64)?;
+        }
+        self.mailbox.write(u64::from(self.rank) * len, bytes)?;
+        world.all_gather(&self.stream, &self.mailbox, len)?;
+        self.mailbox.read(0, &mut all).map(|()| all)
+    }
+
+    /// Makes this rank's arena anew, and returns the handle by which peers map it. Only `sharing` ranks have one.
+    pub fn allocate(&mut self, rows_bytes: u64, transport: Transport, sharing: u32) -> Result<Vec<u8>, DeviceError> {
+        let transport = if self.rank < sharing { transport } else { Transport::NcclOnly };
+        (self.graph, self.prepared, self.arena) = (None, None, None);
+        let arena = self.arena.insert(Arena::new(&self.stream, self.rank, Areas { rows_bytes }, transport)?);
+        Ok(arena.handle.clone())
+    }
+
+    /// Returns the first rank that cannot be reached, and why.
+    pub fn map_peers(&mut self, handles: &[Vec<u8>]) -> Option<(u32, String)> {
+        let is_among_them = (self.rank as usize) < handles.len();
+        self.arena.as_mut().filter(|_| is_among_them)?.map_peers(&self.stream, handles)
+    }
+
+    fn arena(&self) -> Result<&Arena, DeviceError> {
+        self.arena.as_ref().ok_or_else(|| unplanned("there is no arena"))
+    }
+
+    /// Returns what this rank will move, or `None` if it is outside the group.
+    pub fn prepare(&mut self, &Exchange { kernel, op, ref traffic }: &Exchange) -> Result<Option<Volume>, DeviceError> {
+        (self.graph, self.prepared) = (None, None);
+        let group = if kernel == LinkKernel::Nccl { self.group(traffic.gpus())? } else { None };
+        if self.rank >= traffic.gpus() {
+            return Ok(None);
+        }
+        let known = self.routing.take().filter(|routing| routing.traffic == *traffic);
+        let routing = self.routing.insert(known.unwrap_or_else(|| Rc::new(Routing::new(traffic)))).clone();
+        let (arena, needed) = (self.arena()?, Areas::holding(traffic).rows_bytes);
+        if needed > arena.areas.rows_bytes || u64::from(routing.most_rows) * traffic.row_bytes(op) > needed {
+            return Err(unplanned("an exchange is larger than the arena made for it"));
+        }
+        let method = match group {
+            Some(group) => Method::Nccl(group),
+            None if op == Operation::PeerCopy => Method::PeerCopy,
+            None => Method::Native(self.kernels.plan(&self.stream, arena, &routing, op, self.rank)?),
+        };
+        let prepared =
+            self.prepared.insert(Prepared { method, op, rank: self.rank, packed: Packed::new(&routing, op), routing });
+        let copied = prepared.peer_copy().1;
+        Ok(Some(match op {
+            Operation::PeerCopy => Volume { bytes_out: copied, bytes_in: copied, local_bytes: 0 },
+            _ => prepared.packed.volume(self.rank),
+        }))
+    }
+
+    fn group(&mut self, gpus: u32) -> Result<Option<Rc<Communicator>>, DeviceError> {
+        let world = self.world.as_ref().ok_or_else(|| unplanned("NCCL was not started"))?;
+        if let Some(known) = self.groups.get(&gpus) {
+            return Ok(known.clone());
+        }
+        let group = if gpus == world.ranks { Some(world.clone()) } else { world.split(gpus)?.map(Rc::new) };
+        self.groups.insert(gpus, group.clone());
+        Ok(group)
+    }
+
+    fn launch(&self, prepared: &Prepared) -> Result<(), DeviceError> {
+        let arena = self.arena()?;
+        match &prepared.method {
+            Method::Native(plan) => self.kernels.launch(plan),
+            Method::Nccl(group) => {
+                let (sends, receives) =
+                    (prepared.packed.sends(self.rank, arena.areas), prepared.packed.receives(self.rank, arena.areas));
+                group.all_to_all(&self.stream, arena.own(), &sends, &receives)
+            }
+            Method::PeerCopy => {
+                let (from, to) = (arena.areas.source(), arena.areas.receive(0));
+                prepared.landing(arena)?.copy_from(to, arena.own(), from, prepared.peer_copy().1)
+            }
+        }
+    }
+
+    /// Waits for the launches so far, and returns the receive half that the last one filled.
+    fn finish(&self, prepared: &Prepared) -> Result<u32, DeviceError> {
+        self.stream.synchronize()?;
+        if let Method::Native(_) = prepared.method { self.kernels.finish(self.arena()?) } else { Ok(0) }
+    }
+
+    /// Runs the exchange on fresh data several times with no barrier between, and describes the first wrong row.
+    /// `late_rank` dawdles before it sends and before it reads, while the others run ahead.
+    pub fn verify(&self, late_rank: Option<u32>) -> Result<Option<String>, DeviceError> {
+        let (Some(prepared), arena) = (&self.prepared, self.arena()?) else { return Ok(None) };
+        let traffic = &prepared.routing.traffic;
+        let dawdle = || thread::sleep(if late_rank == Some(self.rank) { LATENESS } else { Duration::ZERO });
+        let mut wrong = None;
+        // Every iteration is run even after a wrong one, since the peers wait for it.
+        for iteration in 0..CHECKED_ITERATIONS {
+            let data = reference::source(traffic.seed, prepared.op, self.rank, iteration);
+            self.filler.fill(arena.own(), arena.areas.source(), prepared.source_bytes(), data)?;
+            dawdle();
+            self.launch(prepared)?;
+            let half = self.finish(prepared)?;
+            dawdle();
+            for expected in prepared.expected(arena.areas, half, iteration) {
+                let mut found = vec![0; expected.bytes.len()];
+                prepared.landing(arena)?.read(expected.offset, &mut found)?;
+                if found != expected.bytes {
+                    wrong.get_or_insert(format!("{} is wrong in iteration {iteration}", expected.what));
+                }
+            }
+        }
+        Ok(wrong)
+    }
+
+    pub fn record(&mut self, launches: u32) -> Result<(), DeviceError> {
+        let Some(prepared) = &self.prepared else { return Ok(()) };
+        self.graph = Some(self.timer.capture(|| (0..launches).try_for_each(|_| self.launch(prepared)))?);
+        Ok(())
+    }
+
+    /// The time of each replay. One more comes first and is dropped, since it holds the ranks' difference in starting.
+    pub fn time(&mut self, samples: u32) -> Result<Vec<Micros>, DeviceError> {
+        let Some((graph, prepared)) = self.graph.as_ref().zip(self.prepared.as_ref()) else { return Ok(Vec::new()) };
+        let mut times = self.timer.time(graph, samples as usize + 1)?.times;
+        self.finish(prepared)?;
+        Ok(times.split_off(1))
+    }
+}

@@ -1,0 +1,40 @@
+//! The same copies as one block for each peer, which is what NCCL is given to move.
+
+use super::arena::Areas;
+use super::routing::Routing;
+use crate::device::cuda::nccl::Block;
+use crate::spec::exchange::{Operation, Volume};
+
+/// `[sender][receiver]`: the bytes between each pair of ranks.
+pub struct Packed(Vec<Vec<u64>>);
+
+impl Packed {
+    pub fn new(routing: &Routing, op: Operation) -> Self {
+        let (counts, row_bytes) = (routing.copy_counts(op.copies()), routing.traffic.row_bytes(op));
+        let bytes =
+            |from: usize, to: usize| row_bytes * if op.is_dispatch() { counts[from][to] } else { counts[to][from] };
+        Self((0..counts.len()).map(|from| (0..counts.len()).map(|to| bytes(from, to)).collect()).collect())
+    }
+
+    pub fn sends(&self, rank: u32, areas: Areas) -> Vec<Block> {
+        end_to_end(areas.source(), self.0[rank as usize].iter().copied())
+    }
+
+    pub fn receives(&self, rank: u32, areas: Areas) -> Vec<Block> {
+        end_to_end(areas.receive(0), self.0.iter().map(|sent| sent[rank as usize]))
+    }
+
+    pub fn volume(&self, rank: u32) -> Volume {
+        let rank = rank as usize;
+        let local_bytes = self.0[rank][rank];
+        Volume {
+            bytes_out: self.0[rank].iter().sum::<u64>() - local_bytes,
+            bytes_in: self.0.iter().map(|sent| sent[rank]).sum::<u64>() - local_bytes,
+            local_bytes,
+        }
+    }
+}
+
+fn end_to_end(start: u64, lengths: impl Iterator<Item = u64>) -> Vec<Block> {
+    lengths.scan(start, |end, len| Some(Block { offset: std::mem::replace(end, *end + len), len })).collect()
+}

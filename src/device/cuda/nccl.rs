@@ -1,0 +1,273 @@
+//! NCCL, loaded at run time. cudarc's loader never tries `libnccl.so.2`, which is all that a runtime install has.
+//!
+//! Communicators are non-blocking, so that they can be aborted at a deadline. They launch from a thread of their own,
+//! so every call here polls until NCCL is done with it; only then is the work on the stream.
+
+use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
+use std::fmt;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstream;
+use libloading::Library;
+
+use super::buffer::Buffer;
+use crate::device::{DeviceError, unplanned};
+
+type Status = c_int;
+type Comm = *mut c_void;
+
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
+const UINT8: c_int = 1;
+const NO_COLOR: c_int = -1;
+const UNSET: c_int = c_int::MIN;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// `ncclConfig_t` as of NCCL 2.25. Other releases read as much of it as they know, and default the rest.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cluster_size_and_cta_limits: [c_int; 3],
+    net_name: *const c_char,
+    split_share: c_int,
+    /// Padding in 2.25, and a setting in later releases.
+    traffic_class: c_int,
+}
+
+const NON_BLOCKING: Config = Config {
+    size: size_of::<Config>(),
+    magic: 0xcafe_beef,
+    version: 22501,
+    blocking: 0,
+    cluster_size_and_cta_limits: [UNSET; 3],
+    net_name: null(),
+    split_share: UNSET,
+    traffic_class: UNSET,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(c_int);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // Releases before 2.9 gave the minor number one digit.
+        let major = if self.0 < 10_000 { 1000 } else { 10_000 };
+        write!(f, "{}.{}.{}", self.0 / major, self.0 % major / 100, self.0 % 100)
+    }
+}
+
+macro_rules! api {
+    ($($name:ident: fn($($argument:ty),*) -> $output:ty;)*) => {
+        #[allow(non_snake_case)]
+        struct Api {
+            $($name: unsafe extern "C" fn($($argument),*) -> $output,)*
+        }
+
+        impl Api {
+            fn resolve(library: &'static Library) -> Result<Self, &'static str> {
+                // SAFETY: the signatures are those of nccl.h, and the library is never unloaded.
+                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)* })
+            }
+        }
+    };
+}
+
+api! {
+    ncclGetVersion: fn(*mut c_int) -> Status;
+    ncclGetUniqueId: fn(*mut UniqueId) -> Status;
+    ncclCommInitRankConfig: fn(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+    ncclCommSplit: fn(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status;
+    ncclCommGetAsyncError: fn(Comm, *mut Status) -> Status;
+    ncclCommAbort: fn(Comm) -> Status;
+    ncclGroupStart: fn() -> Status;
+    ncclGroupEnd: fn() -> Status;
+    ncclSend: fn(u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+    ncclRecv: fn(u64, usize, c_int, c_int, Comm, CUstream) -> Status;
+    ncclAllGather: fn(u64, u64, usize, c_int, Comm, CUstream) -> Status;
+    ncclGetErrorString: fn(Status) -> *const c_char;
+    ncclGetLastError: fn(Comm) -> *const c_char;
+}
+
+const HOW_TO_GET: &str = "install it (`pip install nvidia-nccl-cu13` is enough), and put the folder of libnccl.so.2 \
+                          on LD_LIBRARY_PATH or name the file in RSTAR_NCCL";
+
+pub struct Nccl {
+    api: Api,
+    pub version: Version,
+}
+
+impl Nccl {
+    pub fn load() -> Result<&'static Self, DeviceError> {
+        static LOADED: OnceLock<Result<Nccl, String>> = OnceLock::new();
+        LOADED.get_or_init(Self::find).as_ref().map_err(|cause| DeviceError::Unusable(format!("{cause}; {HOW_TO_GET}")))
+    }
+
+    fn find() -> Result<Self, String> {
+        let names =
+            std::env::var_os("RSTAR_NCCL").map_or(vec!["libnccl.so.2".into(), "libnccl.so".into()], |path| vec![path]);
+        // SAFETY: NCCL's initialisers ask nothing of the caller.
+        let library = names.iter().find_map(|name: &OsString| unsafe { Library::new(name) }.ok());
+        let library = library.ok_or_else(|| format!("NCCL was not found ({} does not load)", names[0].display()))?;
+        let api = Api::resolve(Box::leak(Box::new(library)))
+            .map_err(|name| format!("this NCCL is too old to have {name}"))?;
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { (api.ncclGetVersion)(&raw mut version) };
+        Ok(Self { api, version: Version(version) })
+    }
+
+    pub fn check_version(&self, compute_capability_major: i32) -> Result<(), DeviceError> {
+        // 2.18 brought `ncclCommSplit`, and 2.25 Blackwell.
+        let needed = Version(if compute_capability_major >= 10 { 22501 } else { 21801 });
+        if self.version >= needed {
+            return Ok(());
+        }
+        Err(DeviceError::Unusable(format!(
+            "NCCL {} is too old for this GPU, which needs {needed}; {HOW_TO_GET}",
+            self.version
+        )))
+    }
+
+    /// With `NCCL_COMM_ID` set, every rank gets the same id from this. Without, one rank's must be handed round.
+    pub fn unique_id(&self) -> Result<Vec<u8>, DeviceError> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: the pointer is to a live id.
+        self.check(unsafe { (self.api.ncclGetUniqueId)(&raw mut id) })?;
+        Ok(id.0.into())
+    }
+
+    pub fn join(
+        &'static self,
+        id: &[u8],
+        rank: u32,
+        ranks: u32,
+        patience: Duration,
+    ) -> Result<Communicator, DeviceError> {
+        let id = UniqueId(id.try_into().map_err(|_| unplanned("an NCCL id has the wrong length"))?);
+        let (mut comm, mut config) = (null_mut(), NON_BLOCKING);
+        // SAFETY: NCCL copies the config and sets `comm` before it returns.
+        let status = unsafe {
+            (self.api.ncclCommInitRankConfig)(&raw mut comm, ranks as c_int, id, rank as c_int, &raw mut config)
+        };
+        self.check(status)?;
+        let communicator = Communicator { nccl: self, comm, rank, ranks, patience };
+        communicator.settle("not every rank arrived").map(|()| communicator)
+    }
+
+    fn check(&self, status: Status) -> Result<(), DeviceError> {
+        if status == SUCCESS || status == IN_PROGRESS {
+            return Ok(());
+        }
+        // SAFETY: both give static, terminated strings, and the last error ignores its communicator.
+        let [name, detail] = unsafe {
+            [(self.api.ncclGetErrorString)(status), (self.api.ncclGetLastError)(null_mut())]
+                .map(|text| CStr::from_ptr(text))
+        };
+        Err(DeviceError::Fault(
+            format!("NCCL: {} {}", name.to_string_lossy(), detail.to_string_lossy()).trim_end().into(),
+        ))
+    }
+}
+
+/// It is never destroyed, since that waits for every peer. The worker process ends instead.
+pub struct Communicator {
+    nccl: &'static Nccl,
+    comm: Comm,
+    rank: u32,
+    pub ranks: u32,
+    patience: Duration,
+}
+
+/// `len` bytes at `offset` of a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl Communicator {
+    /// A communicator of the first `ranks` ranks. All ranks must call this, and the others get `None`.
+    pub fn split(&self, ranks: u32) -> Result<Option<Self>, DeviceError> {
+        // NCCL's thread writes the result, perhaps after a timeout here, so its place is never freed.
+        let child: &AtomicPtr<c_void> = Box::leak(Box::default());
+        let (color, mut config) = (if self.rank < ranks { 0 } else { NO_COLOR }, NON_BLOCKING);
+        // SAFETY: the communicator is live and settled, and NCCL copies the config before it returns.
+        let status = unsafe {
+            (self.nccl.api.ncclCommSplit)(self.comm, color, self.rank as c_int, child.as_ptr(), &raw mut config)
+        };
+        self.nccl.check(status)?;
+        self.settle("a rank did not join its group")?;
+        if color == NO_COLOR {
+            return Ok(None);
+        }
+        let child = Self { comm: child.load(Ordering::Acquire), ranks, ..*self };
+        child.settle("a rank did not join its group").map(|()| Some(child))
+    }
+
+    /// Queues one group that sends block i of `sends` to rank i, and receives block i of `receives` from it.
+    pub fn all_to_all(
+        &self,
+        stream: &CudaStream,
+        buffer: &Buffer,
+        sends: &[Block],
+        receives: &[Block],
+    ) -> Result<(), DeviceError> {
+        let api = &self.nccl.api;
+        let post = |call: unsafe extern "C" fn(u64, usize, c_int, c_int, Comm, CUstream) -> Status,
+                    blocks: &[Block]| {
+            (0..).zip(blocks).filter(|(_, block)| block.len > 0).try_for_each(|(peer, block)| {
+                let address = buffer.span(block.offset, block.len)?;
+                // SAFETY: the span was checked, and the buffer waits for the stream before it is freed.
+                self.nccl
+                    .check(unsafe { call(address, block.len as usize, UINT8, peer, self.comm, stream.cu_stream()) })
+            })
+        };
+        // SAFETY: this takes no arguments.
+        self.nccl.check(unsafe { (api.ncclGroupStart)() })?;
+        let posted = post(api.ncclSend, sends).and_then(|()| post(api.ncclRecv, receives));
+        // SAFETY: this ends the group started above.
+        self.nccl.check(unsafe { (api.ncclGroupEnd)() })?;
+        posted.and_then(|()| self.settle("a rank did not connect"))
+    }
+
+    /// Queues the gathering of each rank's `len` bytes, in place: rank i's are at i × `len` of `buffer`.
+    pub fn all_gather(&self, stream: &CudaStream, buffer: &Buffer, len: u64) -> Result<(), DeviceError> {
+        let (own, all) = (buffer.span(u64::from(self.rank) * len, len)?, buffer.span(0, u64::from(self.ranks) * len)?);
+        // SAFETY: both spans were checked, and the buffer waits for the stream before it is freed.
+        self.nccl.check(unsafe {
+            (self.nccl.api.ncclAllGather)(own, all, len as usize, UINT8, self.comm, stream.cu_stream())
+        })?;
+        self.settle("a rank did not connect")
+    }
+
+    fn settle(&self, cause_of_timeout: &str) -> Result<(), DeviceError> {
+        let started = Instant::now();
+        loop {
+            let mut status = SUCCESS;
+            // SAFETY: the communicator is live or null, which NCCL refuses, and the pointer is to a live integer.
+            self.nccl.check(unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.comm, &raw mut status) })?;
+            if status != IN_PROGRESS {
+                return self.nccl.check(status);
+            }
+            if started.elapsed() > self.patience {
+                // SAFETY: the communicator is live, and the error below ends all use of it.
+                unsafe { (self.nccl.api.ncclCommAbort)(self.comm) };
+                return Err(DeviceError::Fault(format!(
+                    "NCCL: {cause_of_timeout} within {} s",
+                    self.patience.as_secs()
+                )));
+            }
+            std::thread::sleep(Duration::from_micros(20));
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! This process's place in a job started by `torchrun`, `mpirun` or `srun`, from their environment variables.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::spec::input::InputError;
+
+/// The variables for the rank, the rank count and the rank within the node. The inner launcher comes first, since
+/// `torchrun` and `mpirun` are often started by `srun`. A batch script has no step, and so is no job of ranks.
+const LAUNCHERS: [[&str; 3]; 3] = [
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+];
+
+/// Whichever of these are set tell this job from others on the same node.
+const JOB_NAMES: [&str; 5] = ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "MASTER_PORT", "TORCHELASTIC_RUN_ID"];
+/// Below the ports that Linux hands out, and below `torchrun`'s 29400 and 29500.
+const PORTS: std::ops::Range<u64> = 20_000..29_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub rank: u32,
+    pub ranks: u32,
+    pub local_rank: u32,
+    /// `host:port` on rank 0's node, where NCCL holds its rendezvous.
+    pub address: String,
+}
+
+impl Job {
+    /// `None` for a process on its own.
+    pub fn from_environment() -> Result<Option<Self>, InputError> {
+        Self::from_variables(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>, InputError> {
+        let Some(names) = LAUNCHERS.into_iter().find(|names| get(names[0]).and(get(names[1])).is_some()) else {
+            return Ok(None);
+        };
+        let number = |name: &str| {
+            let value = get(name).unwrap_or_default();
+            value
+                .parse()
+                .map_err(|_| InputError(format!("{name} is `{value}`; the launcher must set it to a whole number")))
+        };
+        let (rank, ranks): (u32, u32) = (number(names[0])?, number(names[1])?);
+        if rank >= ranks {
+            return Err(InputError(format!(
+                "{} is {rank}, but {} is only {ranks}; check the launcher",
+                names[0], names[1]
+            )));
+        }
+        if ranks == 1 {
+            return Ok(None);
+        }
+        Ok(Some(Self { rank, ranks, local_rank: number(names[2])?, address: address(get, names[1])? }))
+    }
+}
+
+fn address(get: &dyn Fn(&str) -> Option<String>, size_name: &str) -> Result<String, InputError> {
+    if let Some(given) = get("NCCL_COMM_ID") {
+        return Ok(given);
+    }
+    let host = match size_name {
+        "WORLD_SIZE" => get("MASTER_ADDR"),
+        "SLURM_STEP_NUM_TASKS" => get("SLURM_STEP_NODELIST").map(|nodes| first_node(&nodes)),
+        _ => (get("OMPI_COMM_WORLD_LOCAL_SIZE") == get(size_name)).then(|| "127.0.0.1".into()),
+    };
+    let host = host.ok_or_else(|| {
+        InputError("the launcher does not say where rank 0 is; give every rank NCCL_COMM_ID=HOST:PORT, with rank 0's host and a free port".into())
+    })?;
+    // Under torchrun or mpirun, each node may be a Slurm step of its own.
+    let names = JOB_NAMES.into_iter().filter(|name| name.starts_with("SLURM") == size_name.starts_with("SLURM"));
+    let mut hasher = DefaultHasher::new();
+    names.for_each(|name| get(name).hash(&mut hasher));
+    let port = PORTS.start + hasher.finish() % (PORTS.end - PORTS.start);
+    Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+}
+
+/// The first name of a Slurm list such as `rack[2-3]-node[07,09-12],other`.
+fn first_node(list: &str) -> String {
+    let (mut name, mut in_range, mut past_first) = (String::new(), false, false);
+    for character in list.chars() {
+        match character {
+            ',' if !in_range => break,
+            '[' | ']' => (in_range, past_first) = (character == '[', false),
+            ',' | '-' if in_range => past_first = true,
+            _ if past_first => {}
+            _ => name.push(character),
+        }
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn job(variables: &str) -> Result<Option<Job>, InputError> {
+        let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
+        Job::from_variables(&|name| pairs().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+    }
+
+    fn place(variables: &str) -> (u32, u32, u32, String) {
+        let job = job(variables).unwrap().unwrap();
+        (job.rank, job.ranks, job.local_rank, job.address.rsplit_once(':').unwrap().0.into())
+    }
+
+    const SRUN: &str =
+        "SLURM_PROCID=71 SLURM_STEP_NUM_TASKS=72 SLURM_LOCALID=3 SLURM_STEP_NODELIST=r[2-3]-n[07,09-12],x";
+    const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1";
+
+    #[test]
+    fn reads_each_launcher_and_prefers_the_inner_one() {
+        assert_eq!(place(SRUN), (71, 72, 3, "r2-n07".into()));
+        assert_eq!(place(&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=8")), (5, 8, 1, "127.0.0.1".into()));
+        let torchrun = "RANK=127 WORLD_SIZE=128 LOCAL_RANK=7 MASTER_ADDR=head MASTER_PORT=29500";
+        assert_eq!(place(&format!("{SRUN} {torchrun}")), (127, 128, 7, "head".into()));
+    }
+
+    #[test]
+    fn jobs_take_ports_of_their_own_unless_told_one() {
+        let address = |extra| job(&format!("{SRUN} {extra}")).unwrap().unwrap().address;
+        assert_ne!(address("SLURM_JOB_ID=1"), address("SLURM_JOB_ID=2"));
+        assert_eq!(address("NCCL_COMM_ID=head:1234"), "head:1234");
+    }
+
+    #[test]
+    fn a_batch_script_or_a_single_task_is_no_job() {
+        assert_eq!(job("SLURM_PROCID=0 SLURM_NTASKS=72"), Ok(None));
+        assert_eq!(job("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"), Ok(None));
+    }
+
+    #[test]
+    fn what_is_missing_or_wrong_is_named() {
+        assert!(
+            job(&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=4")).unwrap_err().0.contains("NCCL_COMM_ID=HOST:PORT")
+        );
+        assert!(job("RANK=x WORLD_SIZE=2").unwrap_err().0.starts_with("RANK is `x`"));
+        assert!(job("RANK=2 WORLD_SIZE=2").unwrap_err().0.contains("only 2"));
+    }
+}

@@ -1,0 +1,52 @@
+//! Machines that are not what rstar hoped for.
+
+use serde_json::Value;
+
+use crate::harness::{Machine, Outcome, SHORT, assert_within, items, rounds};
+
+#[test]
+fn an_old_driver_is_told_the_version_needed() {
+    Machine::new("--driver 12040").rstar("run").exits(2).says("CUDA up to 12.4").says("driver 580");
+}
+
+#[test]
+fn a_broken_driver_is_an_error_even_for_auto() {
+    let machine = Machine::new("--fault broken-driver");
+    let outcome = machine.rstar("run --device auto").exits(2).says("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH");
+    assert!(!outcome.stderr.contains("CPU"));
+    machine.rstar("doctor").exits(2).says("sm_100f").says("does not start");
+}
+
+#[test]
+fn what_a_gpu_cannot_do_names_the_fix() {
+    Machine::new("--sms 120").rstar("run").exits(2).says("RSTAR_SM_COUNTS=120");
+    Machine::new("").rstar("run --device cuda:3").exits(2).says("sees 1 GPU");
+    Machine::new("--gpu h100").rstar("run --precision fp4-fp8").exits(2).says("--precision fp8");
+}
+
+#[test]
+fn nvml_samples_the_gpu_that_cuda_runs_on() {
+    let machine = Machine::new("--gpus 3").with_config(SHORT);
+    let output = machine.command("run sweep.toml --out out").env("CUDA_VISIBLE_DEVICES", "2").output().unwrap();
+    Outcome::from(output).exits(0);
+    // The emulated GPUs are at 40 °C plus their index.
+    assert!(rounds(&machine.result()).iter().all(|round| round["temperature_c"] == 42));
+}
+
+#[test]
+fn an_unlisted_gpu_or_a_slice_is_measured_without_a_formula() {
+    for name in ["NVIDIA,B200X", "NVIDIA,B200,MIG,1g.23gb"] {
+        let machine = Machine::new(&format!("--name {name}")).with_config(SHORT);
+        machine.sweep("").exits(0).says("no formula");
+        let fit = machine.result()["fits"][0].take();
+        assert_within(&fit["r_star"], 99.6, 0.1);
+        assert_eq!(fit["r_star_formula"], Value::Null);
+    }
+}
+
+#[test]
+fn points_that_do_not_fit_in_memory_are_named_and_left_out() {
+    let machine = Machine::new("--memory-mb 36").with_config(&SHORT.replace("128, 512]", "128, 512, 65536]"));
+    machine.sweep("").exits(0).says("left out: 2×65536, 4×65536");
+    assert_eq!(items(&machine.result()["points"]).len(), 12);
+}

@@ -1,0 +1,10 @@
+//! The release binary against the emulator. `make test` builds both.
+
+mod faults;
+mod harness;
+mod journal;
+mod kernels;
+mod links;
+mod machine;
+mod nodes;
+mod planted;

@@ -1,0 +1,118 @@
+//! One process a GPU, as a launcher starts them.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Machine, Outcome, RSTAR, assert_within, items};
+use crate::links::{link_names, short_with_links};
+
+const TWO_NODES: &str = "--gpus 4 --gpus-per-node 2";
+
+/// The result of four ranks under a real `mpirun`, or `None` where there is none.
+fn under_mpirun(options: &str, message: &str) -> Option<Value> {
+    if Command::new("mpirun").arg("--version").output().is_err() {
+        assert!(std::env::var_os("CI").is_none(), "CI must have Open MPI's mpirun");
+        std::io::stderr().write_all(b"skipped: mpirun is not installed\n").unwrap();
+        return None;
+    }
+    let machine = Machine::new(&format!("{TWO_NODES} {options}")).with_config(&short_with_links());
+    let mut mpirun = machine.program("mpirun");
+    mpirun.args("--oversubscribe --bind-to none --mca oob_tcp_if_include lo --host 127.0.0.1:4 -np 4".split(' '));
+    mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    let output = mpirun.args([RSTAR, "run", "sweep.toml", "--out", "out", "--json"]).stdin(Stdio::null()).output();
+    // Output from any rank but 0 would spoil the JSON.
+    let printed = Outcome::from(output.unwrap()).exits(0).says(message).json();
+    assert_eq!((&printed, machine.processes()), (&machine.result(), Vec::new()));
+    assert_within(&printed["fits"][0]["r_star"], 99.6, 0.1);
+    Some(printed)
+}
+
+fn of_ranks(result: &Value, key: &str) -> Vec<Value> {
+    items(&result["communication"]["ranks"]).iter().map(|rank| rank[key].clone()).collect()
+}
+
+#[test]
+fn across_a_fabric_the_native_kernels_run_on_all_ranks() {
+    let Some(result) = under_mpirun("--fabric --link-gbps 0.4", "links, round 1") else { return };
+    assert_eq!(of_ranks(&result, "transport"), ["fabric"; 4]);
+    assert!(of_ranks(&result, "clique").iter().all(Value::is_string));
+    assert_eq!(link_names(&result).len(), 16);
+    let position = link_names(&result).iter().position(|name| name == "native combine_dedup 4").unwrap();
+    assert_within(&result["links"][position]["beta_gbps"], 0.4, 0.1);
+}
+
+#[test]
+fn without_fabric_memory_only_nccl_crosses_nodes() {
+    let Some(result) = under_mpirun("--fabric --fault no-imex", "nvidia-imex") else { return };
+    assert_eq!(of_ranks(&result, "transport"), ["ipc", "ipc", "nccl_only", "nccl_only"]);
+    let names = link_names(&result);
+    let has = |name: &str| names.iter().any(|found| found == name);
+    assert!(has("native dispatch 2") && has("nccl dispatch 4") && !has("native dispatch 4"), "{names:?}");
+    assert_eq!((&result["domain"], &result["groups"][1]["kernel"]), (&json!(2), &json!("nccl")));
+}
+
+/// Starts one process for each of `arguments` as `torchrun` would, in a job of two ranks. Nothing stops the survivors.
+fn by_hand(machine: &Machine, arguments: &[&str]) -> Vec<Outcome> {
+    let job = machine.path("").file_name().unwrap().to_owned();
+    let start = |(rank, arguments): (usize, &&str)| {
+        let mut command = machine.command(&format!("run sweep.toml --out out {arguments}"));
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1")]).env("TORCHELASTIC_RUN_ID", &job);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let ranks: Vec<_> = arguments.iter().enumerate().map(start).collect();
+    let outcomes = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap().into()).collect();
+    assert_eq!(machine.processes(), [0; 0]);
+    outcomes
+}
+
+#[test]
+fn ranks_with_different_configs_are_refused_before_any_timing() {
+    let machine = Machine::new("--gpus 2").with_config(&short_with_links());
+    for rank in by_hand(&machine, &["", "--seed 2"]) {
+        rank.exits(2).says("rank 1 has another config than rank 0");
+    }
+    assert!(!machine.journal().contains("visit"));
+}
+
+#[test]
+fn two_ranks_on_one_gpu_are_refused() {
+    let machine = Machine::new("--gpus 1").with_config(&short_with_links());
+    by_hand(&machine, &["", ""]).remove(0).exits(2).says("ranks 0 and 1 have the same GPU");
+}
+
+#[test]
+fn a_rank_that_never_arrives_ends_the_wait_with_the_address() {
+    let machine = Machine::new("--gpus 2").with_config(&format!("{}start_s = 2", short_with_links()));
+    by_hand(&machine, &[""])
+        .remove(0)
+        .exits(2)
+        .says("did not meet at 127.0.0.1:2")
+        .says("not every rank arrived within 2 s");
+}
+
+#[test]
+fn a_job_cannot_do_without_a_recent_nccl() {
+    let machine = Machine::new("--gpus 2 --gpu h100 --nccl 21403").with_config(&short_with_links());
+    by_hand(&machine, &[""]).remove(0).exits(2).says("NCCL 2.14.3 is too old for this GPU, which needs 2.18.1");
+}
+
+#[test]
+fn when_a_rank_dies_midway_rank_0_writes_what_it_has() {
+    let machine = Machine::new("--gpus 2 --fault dies=1").with_config(&short_with_links());
+    let mut ranks = by_hand(&machine, &["", ""]);
+    ranks.remove(1).exits(1).says("rank 1: the worker died");
+    ranks.remove(0).exits(1).says("FAILED: links stopped");
+    assert!(!items(&machine.result()["communication"]["points"]).is_empty());
+}
+
+#[test]
+fn nvidias_nccl_loads_under_its_versioned_name_with_every_symbol() {
+    let folder = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.toolchain/nccl/lib"));
+    assert!(folder.join("libnccl.so.2").exists() && !folder.join("libnccl.so").exists(), "`make test` installs NCCL");
+    let mut doctor = Command::new(RSTAR);
+    doctor.args(["doctor", "--device", "cpu", "--json"]).env("LD_LIBRARY_PATH", folder).env_remove("RSTAR_NCCL");
+    assert_eq!(Outcome::from(doctor.output().unwrap()).exits(0).json()["nccl"], "2.28.9");
+}
