@@ -1,8 +1,9 @@
 //! rstar measures r*: the rows per expert at which a mixture-of-experts layer stops waiting for its weights and
-//! starts waiting for arithmetic. The `rstar` command does the measuring; this library has its formula and its fit.
+//! starts waiting for arithmetic. The `rstar` command does the measuring; this library has its formula, its fit,
+//! and the model that turns either into a choice of expert parallelism (EP).
 //!
 //! ```
-//! use moe_rstar::{Catalogue, Curve, Micros, Model, Precision, Timing};
+//! use moe_rstar::{Catalogue, Curve, Machine, Micros, Model, Planner, Precision, Timing};
 //!
 //! let b200 = Catalogue::load(None)?.get("b200")?.peak(Precision::Fp4Fp8).unwrap();
 //! assert_eq!(b200.threshold(Precision::Fp4Fp8).round(), 149.0);
@@ -13,6 +14,11 @@
 //! let parameters = Model::find("deepseek-v4.1-flash")?.parameters();
 //! let knee = Curve::new(timings.collect(), parameters, Precision::Fp4Fp8).fit()?;
 //! assert_eq!((knee.r_star.round(), knee.t0.0.round()), (100.0, 10.0));
+//!
+//! // The EP to take for prefill and for decode, from the datasheet.
+//! let machine = Machine::of(Catalogue::load(None)?.get("b200")?, Precision::Fp4Fp8)?;
+//! let plan = Planner::new(Model::find("deepseek-v4.1-flash")?, Precision::Fp4Fp8, machine).plan()?;
+//! assert_eq!(plan.advice.iter().map(|advice| advice.recommended_ep).collect::<Vec<_>>(), [Some(2), Some(64)]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -24,13 +30,19 @@ pub mod cli;
 #[allow(unsafe_code)]
 mod device;
 mod fit;
+mod import;
 mod measure;
+mod plan;
 mod record;
 mod report;
 mod spec;
 
 pub use fit::curve::{Curve, Timing};
 pub use fit::knee::{Knee, Refusal};
+pub use plan::machine::Machine;
+pub use plan::outcome::{Advice, Basis, Bottleneck, Plan, Row, Times};
+pub use plan::planner::Planner;
+pub use plan::profile::Profile;
 pub use record::fit::{KneeDetails, Reason};
 pub use record::link::LinkFit;
 pub use spec::catalogue::{Catalogue, Datasheet};

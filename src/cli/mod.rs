@@ -1,6 +1,8 @@
 //! The command line: parse, call, print.
 
 mod doctor;
+mod fit;
+mod plan;
 mod progress;
 mod run;
 
@@ -30,6 +32,10 @@ struct Cli {
 enum Command {
     /// Sweep rows per expert and EP size, and fit r*
     Run(run::Arguments),
+    /// Fit r* and links to another tool's timings, or to a stored result again
+    Fit(fit::Arguments),
+    /// Say which term is slowest at each EP size, and which EP to take
+    Plan(Box<plan::Arguments>),
     /// List the driver, GPUs and built-in kernels, and check each kernel's output
     Doctor(doctor::Arguments),
     #[command(name = WORKER_COMMAND, hide = true)]
@@ -56,6 +62,8 @@ pub fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
     let outcome = match command {
         Command::Run(arguments) => run::run(&arguments, json),
+        Command::Fit(arguments) => fit::run(&arguments, json),
+        Command::Plan(arguments) => plan::run(&arguments, json),
         Command::Doctor(arguments) => doctor::run(arguments, json),
         Command::Worker => Ok(worker::serve().map_or(Exit::CannotRun, |()| Exit::Done)),
     };

@@ -3,9 +3,10 @@
 mod communication;
 pub mod curve;
 pub mod entry;
+pub mod imported;
 mod interval;
 pub mod knee;
 mod link;
 mod refusal;
 pub mod run;
-mod solver;
+pub mod solver;

@@ -3,12 +3,14 @@
 pub mod communication;
 pub mod diagnosis;
 pub mod fit;
+pub mod imported;
 pub mod journal;
 pub mod link;
 pub mod point;
 pub mod preview;
 pub mod result;
 pub mod setup;
+pub mod stored;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,8 @@
 
 mod communication;
 pub mod diagnosis;
+pub mod imported;
+pub mod plan;
 pub mod preview;
 pub mod result;
 
@@ -20,6 +22,12 @@ fn table(rows: impl IntoIterator<Item = Vec<String>>, first_number: usize) -> St
 /// A table whose cells are all text.
 fn text_table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     table(rows, usize::MAX)
+}
+
+/// Named pairs of figures. A row with neither is dropped.
+fn side_by_side<'a>(rows: impl IntoIterator<Item = (&'a str, Option<String>, Option<String>)>) -> String {
+    let filled = rows.into_iter().filter(|(_, left, right)| left.is_some() || right.is_some());
+    text_table(filled.map(|(name, left, right)| vec![name.into(), left.unwrap_or_default(), right.unwrap_or_default()]))
 }
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {

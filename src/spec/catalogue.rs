@@ -26,6 +26,8 @@ pub struct Datasheet {
     pub(crate) l2_mb: f64,
     pub(crate) sms: u32,
     pub(crate) nvlink_gbps: Option<f64>,
+    pub(crate) nvlink_domain: Option<u32>,
+    pub(crate) gpus_per_node: Option<u32>,
     #[serde(default)]
     pub(crate) unconfirmed: Vec<String>,
 }
@@ -43,6 +45,29 @@ impl Datasheet {
         Some(Rates { tbps: self.tbps, tflops: tflops? })
     }
 
+    /// `fp4-fp8` where the GPU has it, else `fp8`, else `bf16`.
+    pub(crate) fn default_precision(&self) -> Precision {
+        match (self.fp4_tflops, self.fp8_tflops) {
+            (Some(_), Some(_)) => Precision::Fp4Fp8,
+            (None, Some(_)) => Precision::Fp8,
+            (_, None) => Precision::Bf16,
+        }
+    }
+
+    pub(crate) fn cache(&self) -> Bytes {
+        Bytes((self.l2_mb * 1e6) as u64)
+    }
+
+    pub(crate) fn memory(&self) -> Bytes {
+        Bytes((self.memory_gb * 1e9) as u64)
+    }
+
+    /// Whether a table's `device` is this GPU's whole name, give or take the maker and letter case.
+    pub(crate) fn is_called(&self, device: &str) -> bool {
+        let bare = |name: &str| name.to_lowercase().trim_start_matches("nvidia ").to_owned();
+        bare(&self.name) == bare(device)
+    }
+
     /// The arithmetic peak of `sms` SMs running at `clock`.
     pub(crate) fn tflops_at(&self, precision: Precision, sms: u32, clock: Mhz) -> Option<Tflops> {
         let per_clock = self.fp8_flop_per_clock_per_sm? * (self.peak(precision)?.tflops / self.fp8_tflops?);
@@ -54,8 +79,8 @@ impl Datasheet {
         Hardware {
             name: self.name.clone(),
             processors: self.sms,
-            cache_bytes: Bytes((self.l2_mb * 1e6) as u64),
-            memory_bytes: Bytes((self.memory_gb * 1e9) as u64),
+            cache_bytes: self.cache(),
+            memory_bytes: self.memory(),
             gpu: Some(GpuDetails {
                 compute_capability: self.compute_capability,
                 memory_tbps: self.tbps,
@@ -75,6 +100,8 @@ impl Datasheet {
             ("l2_mb", Some(self.l2_mb)),
             ("sms", Some(self.sms.into())),
             ("nvlink_gbps", self.nvlink_gbps),
+            ("nvlink_domain", self.nvlink_domain.map(f64::from)),
+            ("gpus_per_node", self.gpus_per_node.map(f64::from)),
         ];
         match figures.into_iter().find(|(_, figure)| figure.is_some_and(|figure| !(1e-6..=1e6).contains(&figure))) {
             Some((key, _)) => Err(InputError(format!("`{key}` must be positive and at most a million"))),
@@ -110,7 +137,6 @@ impl Catalogue {
         self.0.values().find(|gpu| gpu.name == name)
     }
 
-    #[cfg(test)]
     pub(crate) fn all(&self) -> impl Iterator<Item = &Datasheet> {
         self.0.values()
     }

@@ -8,6 +8,8 @@ use serde::de::DeserializeOwned;
 
 /// A thousand times any real config.
 const LARGEST_FILE: u64 = 16 << 20;
+/// Ten times the largest published table as CSV.
+const LARGEST_DATA_FILE: u64 = 400 << 20;
 
 /// Bad input. The text names the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,13 +36,22 @@ fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
 
 /// Reads UTF-8, or whatever a byte-order mark announces.
 pub fn read_text(path: &Path) -> Result<String, InputError> {
+    read_text_up_to(path, LARGEST_FILE)
+}
+
+/// The same for timings and results, which may be far larger than a config.
+pub fn read_data(path: &Path) -> Result<String, InputError> {
+    read_text_up_to(path, LARGEST_DATA_FILE)
+}
+
+fn read_text_up_to(path: &Path, largest: u64) -> Result<String, InputError> {
     let failure = |cause: String| InputError(format!("cannot read {}: {cause}", path.display()));
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(largest + 1).read_to_end(&mut bytes))
         .map_err(|error| failure(error.to_string()))?;
-    if bytes.len() as u64 > LARGEST_FILE {
-        return Err(failure(format!("it is over {} MiB; check that it is the right file", LARGEST_FILE >> 20)));
+    if bytes.len() as u64 > largest {
+        return Err(failure(format!("it is over {} MiB; check that it is the right file", largest >> 20)));
     }
     // A stray legacy byte is harmless in a comment, and anywhere else the parser names its line.
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())

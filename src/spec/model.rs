@@ -10,17 +10,18 @@ use super::model_file;
 
 pub const DEFAULT_MODEL: &str = "deepseek-v4.1-flash";
 
-/// Name, routed experts, experts per token, hidden size and intermediate size, from each publisher's `config.json`.
-const BUILT_IN: [(&str, u32, u32, u32, u32); 6] = [
-    (DEFAULT_MODEL, 384, 6, 5120, 2304),
-    ("deepseek-v3", 256, 8, 7168, 2048),
-    ("qwen3-235b", 128, 8, 4096, 1536),
-    ("kimi-k2", 384, 8, 7168, 2048),
-    ("gpt-oss-120b", 128, 4, 2880, 2880),
-    ("mixtral-8x7b", 8, 2, 4096, 14336),
+/// Routed experts, experts per token, hidden size, intermediate size, shared experts and MoE layers,
+/// from each publisher's `config.json`.
+const BUILT_IN: [(&str, [u32; 6]); 6] = [
+    (DEFAULT_MODEL, [384, 6, 5120, 2304, 1, 40]),
+    ("deepseek-v3", [256, 8, 7168, 2048, 1, 58]),
+    ("qwen3-235b", [128, 8, 4096, 1536, 0, 94]),
+    ("kimi-k2", [384, 8, 7168, 2048, 1, 60]),
+    ("gpt-oss-120b", [128, 4, 2880, 2880, 0, 36]),
+    ("mixtral-8x7b", [8, 2, 4096, 14336, 0, 32]),
 ];
 
-/// One MoE layer's routed experts.
+/// A model's MoE layers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Model {
@@ -36,6 +37,11 @@ pub struct Model {
     pub intermediate: u32,
     /// 3 for a gated expert (gate, up, down), 2 without a gate.
     pub matrices: u32,
+    /// The weights that every token visits beside its routed experts, counted in routed experts.
+    #[serde(default)]
+    pub shared_experts: f64,
+    /// The layers that have experts, where that is known.
+    pub moe_layers: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -55,14 +61,22 @@ pub struct GemmShape {
 }
 
 impl Model {
+    /// Gated experts, with no shared one and an unknown number of layers.
+    pub fn new(name: &str, experts: u32, top_k: u32, hidden: u32, intermediate: u32) -> Self {
+        let name = name.to_owned();
+        Self { name, experts, top_k, hidden, intermediate, matrices: 3, shared_experts: 0.0, moe_layers: None }
+    }
+
     /// A built-in model by name, or a Hugging Face `config.json` by its path or its folder's.
     pub fn find(name_or_path: &str) -> Result<Self, InputError> {
         let built_in = BUILT_IN.into_iter().find(|model| model.0.eq_ignore_ascii_case(name_or_path));
         let path = Path::new(name_or_path);
         match built_in {
-            Some((name, experts, top_k, hidden, intermediate)) => {
-                Ok(Self { name: name.to_owned(), experts, top_k, hidden, intermediate, matrices: 3 })
-            }
+            Some((name, [experts, top_k, hidden, intermediate, shared, layers])) => Ok(Self {
+                shared_experts: shared.into(),
+                moe_layers: Some(layers),
+                ..Self::new(name, experts, top_k, hidden, intermediate)
+            }),
             None if path.is_dir() => model_file::read(&path.join("config.json")),
             None if path.exists() || name_or_path.ends_with(".json") => model_file::read(path),
             None => {
@@ -77,6 +91,25 @@ impl Model {
         Gemm::BOTH.map(|gemm| self.shape(gemm).weights() as f64).iter().sum()
     }
 
+    /// Weights that one token is multiplied by in one layer: its routed experts and the shared ones.
+    pub fn parameters_per_token(&self) -> f64 {
+        (f64::from(self.top_k) + self.shared_experts) * self.parameters()
+    }
+
+    pub(crate) fn has_expert_of(&self, other: &Self) -> bool {
+        (self.hidden, self.intermediate, self.matrices) == (other.hidden, other.intermediate, other.matrices)
+    }
+
+    /// For a shape that did not come through [`Self::find`].
+    pub(crate) fn validate(&self) -> Result<(), InputError> {
+        let sizes = [self.experts, self.top_k, self.hidden, self.intermediate];
+        let is_sound = sizes.iter().all(|size| (1..=model_file::LARGEST_SIZE).contains(size))
+            && self.top_k <= self.experts
+            && (1..=3).contains(&self.matrices)
+            && (0.0..=f64::from(model_file::LARGEST_SIZE)).contains(&self.shared_experts);
+        if is_sound { Ok(()) } else { Err(InputError(format!("no model has this shape: {self}"))) }
+    }
+
     pub(crate) fn shape(&self, gemm: Gemm) -> GemmShape {
         match gemm {
             Gemm::GateUp => GemmShape { n: (self.matrices - 1) * self.intermediate, k: self.hidden },
@@ -87,7 +120,7 @@ impl Model {
 
 impl fmt::Display for Model {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { name, experts, top_k, hidden, intermediate, matrices } = self;
+        let Self { name, experts, top_k, hidden, intermediate, matrices, .. } = self;
         let gate = if *matrices == 2 { ", no gate" } else { "" };
         write!(f, "{name}: {experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}{gate}")
     }

@@ -6,6 +6,10 @@ use super::model::{Gemm, Model};
 use super::precision::Precision;
 use super::units::{Micros, Tbps, Tflops};
 
+/// Tokens per GPU and step, where the user gives none.
+pub const DECODE_TOKENS: u32 = 256;
+pub const PREFILL_TOKENS: u32 = 32_768;
+
 /// A memory bandwidth and an arithmetic rate, peak or achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rates {
@@ -28,7 +32,18 @@ impl Rates {
             let shape = model.shape(gemm);
             f64::from(shape.k) * precision.bytes_per_input() + f64::from(shape.n) * precision.bytes_per_output()
         };
-        let row_traffic = self.tbps.time_for(Gemm::BOTH.map(traffic).iter().sum());
+        self.threshold_with_traffic(precision, model, Gemm::BOTH.map(traffic).iter().sum())
+    }
+
+    /// The same for a fused layer, which passes only the quantised activation from one GEMM to the other.
+    pub fn threshold_with_fused_activations(self, precision: Precision, model: &Model) -> Option<f64> {
+        let (hidden, intermediate) = (f64::from(model.hidden), f64::from(model.intermediate));
+        let inputs = (hidden + 2.0 * intermediate) * precision.bytes_per_input();
+        self.threshold_with_traffic(precision, model, inputs + hidden * precision.bytes_per_output())
+    }
+
+    fn threshold_with_traffic(self, precision: Precision, model: &Model, bytes_per_row: f64) -> Option<f64> {
+        let row_traffic = self.tbps.time_for(bytes_per_row);
         let gain_per_row = self.tflops.time_for(2.0 * model.parameters()).0 - row_traffic.0;
         let weight_read = self.tbps.time_for(model.parameters() * precision.bytes_per_weight());
         (gain_per_row > 0.0).then(|| weight_read.0 / gain_per_row)
@@ -75,6 +90,7 @@ mod tests {
         let (mut model, precision) = (Model::find(DEFAULT_MODEL).unwrap(), Precision::Fp4Fp8);
         let b200 = peak("b200", precision);
         assert_eq!(b200.threshold_with_activations(precision, &model).unwrap().round(), 190.0);
+        assert_eq!(b200.threshold_with_fused_activations(precision, &model).unwrap().round(), 178.0);
         (model.hidden, model.intermediate) = (256, 128);
         assert_eq!(b200.threshold_with_activations(precision, &model), None);
     }

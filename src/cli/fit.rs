@@ -1,0 +1,141 @@
+//! `rstar fit`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::{Exit, print, tell};
+use crate::fit::imported::fit_tables;
+use crate::fit::run::fit_run;
+use crate::import::selection::Selection;
+use crate::import::{self, Content};
+use crate::measure::MeasureError;
+use crate::record::StoreError;
+use crate::record::imported::Tables;
+use crate::record::result::{RESULT_FILE, RunResult, write_result};
+use crate::report;
+use crate::spec::catalogue::Catalogue;
+use crate::spec::input::InputError;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// NVIDIA's tables as Parquet or CSV, a CSV with rows_per_expert, experts and time_us, an nccl-tests log,
+    /// or a result.json or its folder
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The GPU, such as b200 [default: the table's device column]
+    #[arg(long)]
+    gpu: Option<String>,
+    /// Keep this model's shape only; for a plain CSV, the model that was timed
+    #[arg(long)]
+    model: Option<String>,
+    /// Keep this precision only; for a plain CSV, the one that was timed: fp4-fp8, fp8, fp4, nvfp4 or bf16
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// Keep this kernel only, or those whose names contain this
+    #[arg(long)]
+    kernel: Option<String>,
+    /// Keep this hidden by intermediate size only (n by k for a dense GEMM), such as 7168x2048
+    #[arg(long, value_name = "HxI", value_parser = parse_shape)]
+    shape: Option<(u32, u32)>,
+    /// Copies of the weights were rotated during timing, so keep the points that would fit the L2 cache
+    #[arg(long)]
+    rotated: bool,
+    /// For a table that counts nodes [default: the GPU's usual number]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    gpus_per_node: Option<u32>,
+    /// A TOML file of GPUs to add to the catalogue, or to correct in it
+    #[arg(long, value_name = "FILE")]
+    catalogue: Option<PathBuf>,
+    /// List every refused curve, however many there are
+    #[arg(long)]
+    all: bool,
+    /// Write result.json into this folder, for `rstar plan --profile`
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Replace a result.json that is already in --out
+    #[arg(long, requires = "out")]
+    force: bool,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
+    if let Some(taken) = arguments.out.iter().map(|out| out.join(RESULT_FILE)).find(|path| path.exists())
+        && !arguments.force
+    {
+        let cause = format!("{} exists; choose another --out, or pass --force to replace it", taken.display());
+        return Err(InputError(cause).into());
+    }
+    let (configs, files): (Vec<_>, Vec<_>) = arguments.files.iter().partition(|path| import::is_model(path));
+    let selection = arguments.selection(&configs, files.is_empty())?;
+    let mut tables = Tables::default();
+    for path in files {
+        match import::read(path, &selection)? {
+            Content::Tables(more) => tables.append(more),
+            Content::Run(stored) if arguments.is_bare() => return refit(*stored, arguments, json),
+            Content::Run(_) => {
+                let cause = "rstar's own run knows its GPU, model and kernel; fit it alone, with no flag but --out";
+                return Err(InputError(cause.into()).within(path.display()).into());
+            }
+        }
+    }
+    let result = fit_tables(selection.filter(tables)?);
+    let render = if arguments.all { report::imported::render_all } else { report::imported::render };
+    arguments.deliver(&result, json, render)?;
+    let has_a_number = result.fits.iter().any(|entry| entry.fit.r_star.is_some()) || !result.links.is_empty();
+    Ok(if has_a_number { Exit::Done } else { Exit::Inconclusive })
+}
+
+fn refit(stored: RunResult, arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
+    let result = RunResult { origin: stored.origin, ..fit_run(stored.measurement) };
+    arguments.deliver(&result, json, report::result::render)?;
+    Ok(match (result.measurement.failures.is_empty(), result.fits.iter().any(|fit| fit.r_star.is_some())) {
+        (false, _) => Exit::Failed,
+        (true, false) => Exit::Inconclusive,
+        (true, true) => Exit::Done,
+    })
+}
+
+impl Arguments {
+    /// A `config.json` among the files stands for `--model`.
+    fn selection(&self, configs: &[&PathBuf], has_no_timings: bool) -> Result<Selection, InputError> {
+        let mut names = configs.iter().map(|path| path.display().to_string()).chain(self.model.clone());
+        let model = names.next().map(|name| Model::find(&name)).transpose()?;
+        if let Some(second) = names.next() {
+            return Err(InputError(format!("{second} is a second model; give only one")));
+        }
+        if let Some(model) = model.as_ref().filter(|_| has_no_timings) {
+            return Err(InputError(format!(
+                "this is a model ({model}) and holds no timings; add a table, or give it to `rstar plan --model`"
+            )));
+        }
+        let catalogue = Catalogue::load(self.catalogue.as_deref())?;
+        let gpu = self.gpu.as_ref().map(|key| catalogue.get(key).cloned()).transpose()?;
+        let Self { gpus_per_node, precision, shape, rotated, .. } = *self;
+        Ok(Selection { catalogue, gpu, gpus_per_node, model, precision, kernel: self.kernel.clone(), shape, rotated })
+    }
+
+    /// One file, and no flag that describes or filters a table.
+    fn is_bare(&self) -> bool {
+        let names = [&self.gpu, &self.model, &self.kernel].iter().any(|name| name.is_some());
+        let figures = self.precision.is_some() || self.shape.is_some() || self.gpus_per_node.is_some();
+        self.files.len() == 1 && !(names || figures || self.rotated || self.catalogue.is_some())
+    }
+
+    fn deliver<T: Serialize>(&self, result: &T, json: bool, render: fn(&T) -> String) -> Result<(), MeasureError> {
+        print(result, json, render)?;
+        if let Some(folder) = &self.out {
+            fs::create_dir_all(folder).map_err(|cause| StoreError::Io { path: folder.clone(), cause })?;
+            tell(&format!("Wrote {}", write_result(result, folder)?.display()));
+        }
+        Ok(())
+    }
+}
+
+fn parse_shape(text: &str) -> Result<(u32, u32), &'static str> {
+    let sizes = text.split_once(['x', 'X', '×']);
+    let shape = sizes.and_then(|(hidden, inner)| Some((hidden.trim().parse().ok()?, inner.trim().parse().ok()?)));
+    shape.ok_or("write the hidden size, an x and the intermediate size, such as 7168x2048")
+}

@@ -1,0 +1,238 @@
+//! `rstar plan`.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use clap::value_parser;
+
+use super::{Exit, print, tell};
+use crate::measure::MeasureError;
+use crate::plan::links::Links;
+use crate::plan::machine::Machine;
+use crate::plan::outcome::Basis;
+use crate::plan::planner::Planner;
+use crate::plan::profile::{Profile, Wanted};
+use crate::record::fit::Fit;
+use crate::record::setup::Setup;
+use crate::record::stored::Stored;
+use crate::report;
+use crate::spec::catalogue::{Catalogue, Datasheet};
+use crate::spec::input::InputError;
+use crate::spec::model::{DEFAULT_MODEL, Model};
+use crate::spec::precision::Precision;
+use crate::spec::threshold::Rates;
+use crate::spec::traffic::Copies;
+use crate::spec::units::{Bytes, Gbps, Tbps, Tflops};
+
+const DEFAULT_GPU: &str = "b200";
+const MACHINES: &str = "Your machines";
+const RATES: &str = "Peak rates";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Plan from this GPU's datasheet [default: b200]
+    #[arg(long, conflicts_with = "profile")]
+    gpu: Option<String>,
+    /// Plan from a result of `rstar run` or `rstar fit`: its folder or its result.json
+    #[arg(long, value_name = "RESULT")]
+    profile: Option<PathBuf>,
+    /// Take the links from this result instead
+    #[arg(long, value_name = "RESULT", requires = "profile")]
+    links: Option<PathBuf>,
+    /// Of the profile's fits, take one whose kernel's name contains this
+    #[arg(long, requires = "profile")]
+    kernel: Option<String>,
+    /// A built-in model, or a Hugging Face config.json or its folder [default: a run's own, or deepseek-v4.1-flash]
+    #[arg(long)]
+    model: Option<String>,
+    /// fp4-fp8, fp8, fp4, nvfp4 or bf16, weights first [default: the profile's, or fp4-fp8 where the GPU has it]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// Tokens per GPU and step [default: 32768,256]
+    #[arg(long, value_name = "T,..", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    tokens: Vec<u32>,
+    /// The EP sizes to compare [default: 2, 4, … 128; with --gpus, every divisor of the experts up to that]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    ep: Vec<u32>,
+    /// Send a token once to each GPU, rather than once to each expert
+    #[arg(long)]
+    dedup: bool,
+    /// One expert gets this many times the mean load
+    #[arg(long, value_name = "H", default_value_t = 1.0)]
+    hot: f64,
+    /// Communication runs beside the experts, rather than after them. From peaks it always does
+    #[arg(long)]
+    overlap: bool,
+
+    /// The GPUs that you have
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = MACHINES)]
+    gpus: Option<u32>,
+    /// The GPUs in one NVLink domain [default: a run's own, or all of them]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = MACHINES)]
+    domain: Option<u32>,
+    /// One GPU's speed to other domains, in gigabytes a second: a 400 Gb/s NIC is 50
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = MACHINES)]
+    nic_gbps: Option<f64>,
+    /// One GPU's memory
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = MACHINES)]
+    memory_gb: Option<f64>,
+    /// The share of memory kept for everything but experts [default: 15%]
+    #[arg(long, value_name = "SHARE", value_parser = share, help_heading = MACHINES)]
+    reserve: Option<f64>,
+
+    /// Memory bandwidth in TB/s. With --tflops and no --gpu, it describes a GPU that is not in the catalogue
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = RATES)]
+    tbps: Option<f64>,
+    /// Dense TFLOP/s at the precision
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = RATES)]
+    tflops: Option<f64>,
+    /// Link speed within a domain, one way, in gigabytes a second
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = RATES)]
+    link_gbps: Option<f64>,
+    /// Derate arithmetic to this share, such as 70% or 0.7
+    #[arg(long, value_name = "SHARE", value_parser = efficiency, help_heading = RATES)]
+    compute_efficiency: Option<f64>,
+    /// Derate memory bandwidth to this share
+    #[arg(long, value_name = "SHARE", value_parser = efficiency, help_heading = RATES)]
+    bandwidth_efficiency: Option<f64>,
+    /// Derate the link to this share
+    #[arg(long, value_name = "SHARE", value_parser = efficiency, help_heading = RATES)]
+    link_efficiency: Option<f64>,
+    /// A TOML file of GPUs to add to the catalogue, or to correct in it
+    #[arg(long, value_name = "FILE", conflicts_with = "profile", help_heading = RATES)]
+    catalogue: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
+    let planner = match &arguments.profile {
+        Some(path) => arguments.planner_from_profile(path)?,
+        None => Some(arguments.planner_from_peaks()?),
+    };
+    let Some(mut planner) = planner else { return Ok(Exit::Inconclusive) };
+    if !arguments.tokens.is_empty() {
+        planner.tokens.clone_from(&arguments.tokens);
+    }
+    let copies = if arguments.dedup { Copies::PerGpu } else { Copies::PerExpert };
+    let planner =
+        Planner { eps: arguments.ep.clone(), copies, hot: arguments.hot, overlap: arguments.overlap, ..planner };
+    print(&planner.plan()?, json, report::plan::render)?;
+    Ok(Exit::Done)
+}
+
+impl Arguments {
+    fn planner_from_peaks(&self) -> Result<Planner, InputError> {
+        let catalogue = Catalogue::load(self.catalogue.as_deref())?;
+        let is_described = self.tbps.is_some() && self.tflops.is_some();
+        let key = self.gpu.as_deref().or((!is_described).then_some(DEFAULT_GPU));
+        let sheet = key.map(|key| catalogue.get(key)).transpose().map_err(|InputError(cause)| {
+            InputError(format!(
+                "{cause}. For another, give --tbps, --tflops, --link-gbps and --memory-gb without --gpu"
+            ))
+        })?;
+        let precision = self.precision.unwrap_or(sheet.map_or(Precision::Fp4Fp8, Datasheet::default_precision));
+        let machine = self.machine(sheet.map_or("The GPU given", |sheet| &sheet.name), sheet, precision)?;
+        Ok(Planner::new(Model::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?, precision, machine))
+    }
+
+    /// `None`, after saying so, when every fit that could serve was refused.
+    fn planner_from_profile(&self, path: &Path) -> Result<Option<Planner>, InputError> {
+        let stored = Stored::read(path)?;
+        let model = match (&self.model, &stored) {
+            (None, Stored::Run(result)) if is_whole_model(&result.measurement.setup) => {
+                result.measurement.setup.model.clone()
+            }
+            (name, _) => Model::find(name.as_deref().unwrap_or(DEFAULT_MODEL))?,
+        };
+        let wanted = Wanted { precision: self.precision, kernel: self.kernel.as_deref() };
+        let fits = stored.fits();
+        check_choice(&fits, wanted).map_err(|error| error.within(path.display()))?;
+        let Some(mut profile) = Profile::choose(&stored, &model, wanted) else {
+            let reasons = fits.iter().filter(|fit| wanted.matches(fit)).flat_map(|fit| &fit.refused);
+            let (path, reasons) = (path.display(), distinct(reasons.map(ToString::to_string)));
+            tell(&format!(
+                "{path} has no r* to plan from ({reasons}). `rstar fit {path}` says why; --gpu plans from peaks."
+            ));
+            return Ok(None);
+        };
+        let usable = fits.iter().filter(|fit| wanted.matches(fit) && fit.r_star.is_some()).count();
+        if usable > 1 && matches!(stored, Stored::Imported(_)) {
+            tell(&format!("Of {usable} fits, this takes the nearest to the model; --precision and --kernel choose."));
+        }
+        if let Some(second) = &self.links {
+            let none = || InputError("it has no fitted dispatch and combine, nor an all-to-all".into());
+            profile.links = Some(Links::of(&Stored::read(second)?).ok_or_else(|| none().within(second.display()))?);
+        }
+        let mut machine = self.machine(&profile.device, profile.datasheet.as_ref(), profile.precision)?;
+        machine.domain = machine.domain.or(profile.links.as_ref().and_then(|links| links.domain));
+        let planner = Planner::new(model, profile.precision, machine);
+        Ok(Some(Planner { profile: Some(profile), ..planner }))
+    }
+
+    /// The datasheet, if there is one, under the flags.
+    fn machine(&self, name: &str, sheet: Option<&Datasheet>, precision: Precision) -> Result<Machine, InputError> {
+        let figures = [
+            ("--tbps", self.tbps, sheet.map(|sheet| sheet.tbps.0), self.bandwidth_efficiency),
+            (
+                "--tflops",
+                self.tflops,
+                sheet.and_then(|sheet| Some(sheet.peak(precision)?.tflops.0)),
+                self.compute_efficiency,
+            ),
+            ("--link-gbps", self.link_gbps, sheet.and_then(|sheet| sheet.nvlink_gbps), self.link_efficiency),
+        ];
+        let rates = figures.map(|(_, given, listed, share)| Some(given.or(listed)? * share.unwrap_or(1.0)));
+        let [Some(tbps), Some(tflops), Some(link)] = rates else {
+            let missing = figures.iter().zip(rates).filter(|(_, rate)| rate.is_none()).map(|(figure, _)| figure.0);
+            let missing = missing.collect::<Vec<_>>().join(", ");
+            return Err(InputError(format!("{name} at {precision} has no datasheet figure for {missing}; pass that")));
+        };
+        let [bandwidth, compute, link_given] = figures.map(|(_, given, _, share)| given.or(share).is_some());
+        let basis = |is_given| if is_given { Basis::Given } else { Basis::Datasheet };
+        let usual = Machine::new(name, Rates { tbps: Tbps(tbps), tflops: Tflops(tflops) }, Gbps(link));
+        Ok(Machine {
+            peak_basis: basis(bandwidth || compute),
+            link_basis: basis(link_given),
+            memory_bytes: self.memory_gb.map(|gb| Bytes((gb * 1e9) as u64)).or(sheet.map(Datasheet::memory)),
+            reserve: self.reserve.unwrap_or(usual.reserve),
+            gpus: self.gpus,
+            domain: self.domain,
+            nic_gbps: self.nic_gbps.map(Gbps),
+            usual_domain: sheet.and_then(|sheet| sheet.nvlink_domain),
+            ..usual
+        })
+    }
+}
+
+/// Whether a run timed a real model, rather than experts that its config had resized.
+fn is_whole_model(setup: &Setup) -> bool {
+    setup.config.expert_size.is_none() && setup.model.moe_layers.is_some()
+}
+
+fn check_choice(fits: &[&Fit], wanted: Wanted) -> Result<(), InputError> {
+    if fits.is_empty() {
+        return Err(InputError("it times no experts; give it to --links, beside a --profile that does".into()));
+    }
+    if fits.iter().any(|fit| wanted.matches(fit)) {
+        return Ok(());
+    }
+    let offered = distinct(fits.iter().map(|fit| format!("{} at {}", fit.kernel, fit.precision)));
+    Err(InputError(format!("no fit has that kernel and precision, and rates do not carry over; it has {offered}")))
+}
+
+fn distinct(names: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(names.collect::<BTreeSet<_>>()).join(", ")
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (1e-3..=1e7).contains(number)).ok_or("give a plain number from 0.001 to 10000000")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+    let share = number.trim().parse::<f64>().ok().map(|number| number / whole);
+    share.filter(|share| (0.0..=1.0).contains(share)).ok_or("give a share such as 15% or 0.15")
+}
+
+fn efficiency(text: &str) -> Result<f64, &'static str> {
+    share(text).ok().filter(|&share| share >= 1e-3).ok_or("give a share from 0.1% to 100%, such as 70% or 0.7")
+}

@@ -1,0 +1,69 @@
+//! Fits every curve and link of other tools' tables, against the datasheet.
+
+use rayon::prelude::*;
+
+use super::curve::{Curve, Timing};
+use super::entry::{Subject, entry};
+use crate::record::SCHEMA;
+use crate::record::fit::Fit;
+use crate::record::imported::{
+    ImportedCurve, ImportedFit, ImportedLink, ImportedResult, Operation, RowCounts, Scope, Swept, Tables, Transfers,
+};
+use crate::record::link::{Link, LinkFit};
+use crate::record::result::Origin;
+use crate::spec::threshold::DECODE_TOKENS;
+
+pub fn fit_tables(tables: Tables) -> ImportedResult {
+    let curves: Vec<_> = tables.curves.iter().map(curve).collect();
+    let fit = |(index, curve)| fit_curve(&tables.curves[index], curve, index);
+    let mut fits: Vec<_> = curves.par_iter().enumerate().map(fit).collect();
+    fits.sort_by_key(|ImportedFit { fit, .. }| (fit.r_star.is_none(), fit.r_star.is_some() && fit.apparent_only));
+
+    let mut unfitted = RowCounts::default();
+    for curve in &curves {
+        let (busy, idle): (Vec<&Timing>, Vec<_>) = curve.timings.iter().partition(|timing| timing.rows >= 1.0);
+        unfitted.add("under one row per expert, so some experts are idle", idle.len());
+        let cached = busy.into_iter().filter(|timing| !curve.outgrows_cache(timing)).count();
+        unfitted.add("weights under twice the L2 cache", cached);
+    }
+    let mut links = Vec::new();
+    for transfers in &tables.transfers {
+        match fit_link(transfers) {
+            Some(link) => links.push(link),
+            None => unfitted.add("a link with under 3 sizes, or whose time never doubles", transfers.points.len()),
+        }
+    }
+    ImportedResult { schema: SCHEMA, origin: Origin::Imported, fits, links, unfitted, tables }
+}
+
+fn curve(imported: &ImportedCurve) -> Curve {
+    let timings = imported.points.iter().map(|point| Timing::new(point.rows_per_expert, point.experts, point.time_us));
+    let sheet = imported.datasheet.as_ref();
+    Curve {
+        peak_tbps: sheet.map(|sheet| sheet.tbps),
+        peak_tflops: sheet.and_then(|sheet| sheet.peak(imported.precision)).map(|peak| peak.tflops),
+        cache: imported.cache_bytes,
+        ..Curve::new(timings.collect(), imported.model.parameters(), imported.precision)
+    }
+}
+
+fn fit_curve(imported: &ImportedCurve, curve: &Curve, index: usize) -> ImportedFit {
+    let ImportedCurve { kernel, precision, scope, model, .. } = imported;
+    let peak = imported.datasheet.as_ref().and_then(|sheet| sheet.peak(*precision));
+    let subject = Subject { kernel, scope: scope.name(), model, peak, decode_tokens: DECODE_TOKENS };
+    let mut fit = entry(&subject, curve, curve.fit());
+    if imported.is_dense() {
+        fit = Fit { ep_min: None, ep_min_formula: None, r_star_formula_with_activations: None, ..fit };
+    } else if *scope == Scope::Fused {
+        fit.r_star_formula_with_activations =
+            peak.and_then(|peak| peak.threshold_with_fused_activations(*precision, model));
+    }
+    let swept = Swept::of(curve.usable().iter().map(|timing| (timing.rows, timing.experts)));
+    ImportedFit { fit, source: imported.source.clone(), shape: imported.shape(), curve: index, swept }
+}
+
+fn fit_link(transfers: &Transfers) -> Option<ImportedLink> {
+    let fit = LinkFit::of(&transfers.points)?;
+    let Operation { source, kernel, payload, op, gpus } = transfers.operation.clone();
+    Some(ImportedLink { link: Link { kernel, op, gpus, fit }, source, payload })
+}

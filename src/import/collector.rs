@@ -1,0 +1,111 @@
+//! Sorts one file's rows into curves and links, and counts those that it leaves out.
+
+use std::collections::BTreeMap;
+
+use super::selection::Selection;
+use super::table::{Rejection, Row};
+use crate::record::imported::{ImportedCurve, ImportedPoint, Operation, Scope, Source, TableFile, Tables, Transfers};
+use crate::spec::input::InputError;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+use crate::spec::units::Micros;
+
+/// What the rows of one curve have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct CurveKey {
+    pub source: Source,
+    pub kernel: String,
+    pub precision: Precision,
+    pub dtype: String,
+    pub scope: Scope,
+    pub hidden: u32,
+    pub intermediate: u32,
+    pub matrices: u32,
+    pub experts: u32,
+    pub top_k: u32,
+}
+
+#[derive(Default)]
+struct Points {
+    whole: Vec<ImportedPoint>,
+    sharded: Vec<ImportedPoint>,
+}
+
+pub struct Collector<'a> {
+    pub selection: &'a Selection,
+    file: String,
+    rows: usize,
+    curves: BTreeMap<CurveKey, Points>,
+    transfers: BTreeMap<Operation, Vec<(f64, Micros)>>,
+    tables: Tables,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(file: String, selection: &'a Selection) -> Self {
+        Self {
+            selection,
+            file,
+            rows: 0,
+            curves: BTreeMap::new(),
+            transfers: BTreeMap::new(),
+            tables: Tables::default(),
+        }
+    }
+
+    /// Counts one row, which `read` adds or rejects.
+    pub fn take(&mut self, read: impl FnOnce(&mut Self) -> Result<(), Rejection>) -> Result<(), InputError> {
+        self.rows += 1;
+        match read(self) {
+            Ok(()) => {}
+            Err(Rejection::LeftOut(reason)) => self.tables.left_out.add(&reason, 1),
+            Err(Rejection::Bad(error)) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn source(&self, device: Option<String>, version: Option<String>) -> Source {
+        Source { file: self.file.clone(), device, version }
+    }
+
+    pub fn source_of(&self, row: &Row) -> Source {
+        let version = [row.text("framework"), row.text("version")].into_iter().flatten();
+        self.source(row.text("device"), version.reduce(|framework, version| format!("{framework} {version}")))
+    }
+
+    /// A shard is one GPU's part of experts that tensor parallelism has split.
+    pub fn add_point(&mut self, key: CurveKey, point: ImportedPoint, is_shard: bool) {
+        let points = self.curves.entry(key).or_default();
+        if is_shard { &mut points.sharded } else { &mut points.whole }.push(point);
+    }
+
+    pub fn add_transfer(&mut self, operation: Operation, bytes: f64, time: Micros) {
+        self.transfers.entry(operation).or_default().push((bytes, time));
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.tables.warn(warning);
+    }
+
+    pub fn finish(self, format: &str) -> Tables {
+        let mut tables = self.tables;
+        tables.files.push(TableFile { file: self.file, format: format.into(), rows: self.rows });
+        for (key, Points { whole, sharded }) in self.curves {
+            // A shard runs narrower GEMMs than the shape says, so shards count only where there is nothing else.
+            let points = if whole.is_empty() {
+                tables.warn("A curve has only tensor-parallel shards; each counts as a fraction of an expert.".into());
+                sharded
+            } else {
+                tables.left_out.add("tensor-parallel shards, which run other GEMM shapes", sharded.len());
+                whole
+            };
+            let CurveKey { source, kernel, precision, dtype, scope, matrices, .. } = key;
+            let model = Model { matrices, ..Model::new("table", key.experts, key.top_k, key.hidden, key.intermediate) };
+            let (datasheet, cache_bytes) = (None, Some(self.selection.largest_cache()));
+            let curve =
+                ImportedCurve { source, kernel, precision, dtype, scope, model, datasheet, cache_bytes, points };
+            tables.curves.push(curve);
+        }
+        let transfers = self.transfers.into_iter().map(|(operation, points)| Transfers { operation, points });
+        Tables { transfers: transfers.collect(), ..tables }
+    }
+}

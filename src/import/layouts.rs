@@ -1,0 +1,108 @@
+//! The tables that rstar reads, each known by its columns.
+
+use super::collector::Collector;
+use super::table::{Rejection, Row};
+use super::{link_tables, moe_tables};
+use crate::spec::input::InputError;
+
+pub struct Layout {
+    pub name: &'static str,
+    columns: &'static [&'static str],
+    pub read: fn(&Row, &mut Collector) -> Result<(), Rejection>,
+}
+
+const LAYOUTS: [Layout; 6] = [
+    Layout { name: "plain table", columns: &["rows_per_expert", "experts", "time_us"], read: moe_tables::plain },
+    Layout {
+        name: "NVIDIA MoE table",
+        columns: &[
+            "moe_dtype",
+            "num_tokens",
+            "hidden_size",
+            "inter_size",
+            "topk",
+            "num_experts",
+            "moe_tp_size",
+            "moe_ep_size",
+            "distribution",
+            "latency",
+        ],
+        read: moe_tables::moe,
+    },
+    Layout { name: "NVIDIA GEMM table", columns: &["gemm_dtype", "m", "n", "k", "latency"], read: moe_tables::gemm },
+    Layout {
+        name: "NVIDIA NCCL table",
+        columns: &["op_name", "nccl_dtype", "num_gpus", "message_size", "latency"],
+        read: link_tables::nccl,
+    },
+    Layout {
+        name: "NVIDIA TRT-LLM all-to-all table",
+        columns: &[
+            "op_name",
+            "moe_dtype",
+            "num_tokens",
+            "hidden_size",
+            "topk",
+            "num_experts",
+            "moe_ep_size",
+            "distribution",
+            "latency",
+        ],
+        read: link_tables::trtllm,
+    },
+    Layout {
+        name: "NVIDIA DeepEP low-latency table",
+        columns: &[
+            "node_num",
+            "hidden_size",
+            "num_token",
+            "num_topk",
+            "num_experts",
+            "dispatch_avg_t_us",
+            "combine_avg_t_us",
+        ],
+        read: link_tables::deepep,
+    },
+];
+
+impl Layout {
+    pub fn of(columns: &[String]) -> Result<&'static Self, InputError> {
+        let Some(layout) = Self::nearest(columns) else {
+            return Err(InputError(format!(
+                "found no columns that rstar knows; it reads a CSV with {}, NVIDIA's MoE, GEMM, NCCL, all-to-all and \
+                 DeepEP low-latency tables, an nccl-tests alltoall_perf log, and its own result.json",
+                LAYOUTS[0].columns.join(", ")
+            )));
+        };
+        let count = |wanted: &str| columns.iter().filter(|column| *column == wanted).count();
+        if let Some(repeated) = layout.columns.iter().find(|column| count(column) > 1) {
+            return Err(InputError(format!("there are two columns called `{repeated}`; remove or rename one")));
+        }
+        let missing: Vec<_> = layout.columns.iter().copied().filter(|column| count(column) == 0).collect();
+        if missing.is_empty() {
+            return Ok(layout);
+        }
+        Err(InputError(format!(
+            "the nearest layout that rstar reads is the {}, but this one has no `{}`; its columns are {}. \
+             Names fix meanings and units, so rename a column only if it has both",
+            layout.name,
+            missing.join("`, `"),
+            columns.join(", ")
+        )))
+    }
+
+    /// How many of its columns the nearest layout finds in `columns`.
+    pub fn known_columns(columns: &[String]) -> usize {
+        Self::nearest(columns).map_or(0, |layout| layout.found(columns))
+    }
+
+    fn nearest(columns: &[String]) -> Option<&'static Self> {
+        // A MoE table has all the columns of an all-to-all table, so of two that match, the longer wins.
+        let rank = |layout: &&Self| (100 * layout.found(columns) / layout.columns.len(), layout.found(columns));
+        LAYOUTS.iter().max_by_key(rank).filter(|layout| layout.found(columns) > 0)
+    }
+
+    fn found(&self, columns: &[String]) -> usize {
+        self.columns.iter().filter(|wanted| columns.iter().any(|column| column == *wanted)).count()
+    }
+}

@@ -1,0 +1,158 @@
+//! What the user adds to a table or asks of it: its GPU, and which of its curves to keep.
+
+use std::collections::BTreeSet;
+
+use crate::record::imported::{ImportedCurve, Operation, Source, Tables};
+use crate::spec::catalogue::{Catalogue, Datasheet};
+use crate::spec::input::InputError;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+use crate::spec::units::Bytes;
+
+pub struct Selection {
+    pub catalogue: Catalogue,
+    pub gpu: Option<Datasheet>,
+    pub gpus_per_node: Option<u32>,
+    pub model: Option<Model>,
+    pub precision: Option<Precision>,
+    pub kernel: Option<String>,
+    /// Hidden and intermediate size.
+    pub shape: Option<(u32, u32)>,
+    pub rotated: bool,
+}
+
+impl Selection {
+    pub(super) fn datasheet(&self, device: Option<&str>) -> Option<&Datasheet> {
+        self.gpu.as_ref().or_else(|| self.catalogue.all().find(|gpu| device.is_some_and(|name| gpu.is_called(name))))
+    }
+
+    /// Stands in for the cache of a GPU that is not listed: leaving out too much is the lesser harm.
+    pub(super) fn largest_cache(&self) -> Bytes {
+        self.catalogue.all().map(Datasheet::cache).max().unwrap_or_default()
+    }
+
+    /// Gives each curve of one file its datasheet.
+    pub(super) fn name_gpus(&self, mut tables: Tables) -> Result<Tables, InputError> {
+        if let Some(gpu) = &self.gpu {
+            let is_gpu = |source: &Source| source.device.as_ref().is_some_and(|device| gpu.is_called(device));
+            if sources(&tables).any(is_gpu) {
+                let reason = |source| (!is_gpu(source)).then_some("another GPU than --gpu");
+                let curves = tables.curves.iter().map(|curve| reason(&curve.source)).collect();
+                let transfers = tables.transfers.iter().map(|link| reason(&link.operation.source)).collect();
+                leave_out(&mut tables, curves, transfers);
+            }
+        }
+        let mut warnings = BTreeSet::new();
+        for curve in &mut tables.curves {
+            let named = curve.source.device.clone();
+            // A stored curve keeps the datasheet that it was fitted against, unless --gpu names another.
+            let sheet = self.gpu.clone().or(curve.datasheet.take()).or(self.datasheet(named.as_deref()).cloned());
+            match (&sheet, named) {
+                (None, None) => {
+                    return Err(InputError("the table names no GPU; pass --gpu, such as --gpu b200".into()));
+                }
+                (None, Some(device)) => warnings.extend([format!(
+                    "{device} is not in the catalogue: it has no formula, nothing is checked against a peak, and its \
+                     L2 is taken to be {}. --gpu or --catalogue gives it a datasheet.",
+                    self.largest_cache()
+                )]),
+                (Some(sheet), Some(device)) if !sheet.is_called(&device) => {
+                    warnings.insert(format!("The table names {device}, but its peaks are taken from {}.", sheet.name));
+                }
+                (Some(sheet), named) => curve.source.device = named.or(Some(sheet.name.clone())),
+            }
+            let cache = curve.cache_bytes.filter(|_| !self.rotated);
+            curve.cache_bytes = cache.map(|cache| sheet.as_ref().map_or(cache, Datasheet::cache));
+            curve.datasheet = sheet;
+        }
+        for transfers in &mut tables.transfers {
+            let device = &mut transfers.operation.source.device;
+            *device = device.take().or(self.gpu.as_ref().map(|gpu| gpu.name.clone()));
+        }
+        warnings.into_iter().for_each(|warning| tables.warn(warning));
+        Ok(tables)
+    }
+
+    /// Keeps what the filters ask for. Links are filtered only where there are no curves, which they would go with.
+    pub fn filter(&self, mut tables: Tables) -> Result<Tables, InputError> {
+        if tables.curves.is_empty() && tables.transfers.is_empty() {
+            let reasons = tables.left_out.0.iter().map(|(reason, rows)| format!("\n  {rows} left out: {reason}"));
+            let files = tables.files.iter().map(|file| file.file.as_str()).collect::<Vec<_>>().join(", ");
+            return Err(InputError(format!("{files}: no row can be fitted{}", reasons.collect::<String>())));
+        }
+        let (choices, has_curves) = (choices(&tables), !tables.curves.is_empty());
+        // A kernel's whole name must not also select the kernels whose names contain it.
+        let is_whole = kernels(&tables).any(|name| self.kernel.as_ref().is_some_and(|k| k.eq_ignore_ascii_case(name)));
+        let curves = tables.curves.iter().map(|curve| self.curve_reason(curve, is_whole)).collect();
+        let transfers = tables.transfers.iter().map(|link| self.link_reason(&link.operation, is_whole));
+        let transfers = transfers.map(|reason| reason.filter(|_| !has_curves)).collect();
+        leave_out(&mut tables, curves, transfers);
+        if tables.curves.is_empty() && (has_curves || tables.transfers.is_empty()) {
+            return Err(InputError(format!("nothing matches all the filters; there is{choices}")));
+        }
+        Ok(tables)
+    }
+
+    fn curve_reason(&self, curve: &ImportedCurve, is_whole: bool) -> Option<&'static str> {
+        let own = &curve.model;
+        let is_other_model =
+            |model: &Model| !model.has_expert_of(own) || (model.experts, model.top_k) != (own.experts, own.top_k);
+        let other_shape = self.shape.is_some_and(|shape| shape != (own.hidden, own.intermediate));
+        self.reason(&curve.kernel, is_whole, Some(curve.precision))
+            .or(other_shape.then_some("another shape than --shape"))
+            .or(self.model.as_ref().is_some_and(is_other_model).then_some("another shape than --model"))
+    }
+
+    fn link_reason(&self, operation: &Operation, is_whole: bool) -> Option<&'static str> {
+        let wanted = self.shape.map(|shape| shape.0).or(self.model.as_ref().map(|model| model.hidden));
+        let other_size = wanted.zip(operation.payload.hidden).is_some_and(|(wanted, own)| wanted != own);
+        self.reason(&operation.kernel, is_whole, operation.payload.precision)
+            .or(other_size.then_some("another hidden size than --shape or --model"))
+    }
+
+    fn reason(&self, kernel: &str, is_whole: bool, precision: Option<Precision>) -> Option<&'static str> {
+        let matches = |wanted: &String| {
+            let (kernel, wanted) = (kernel.to_lowercase(), wanted.to_lowercase());
+            if is_whole { kernel == wanted } else { kernel.contains(&wanted) }
+        };
+        if self.precision.zip(precision).is_some_and(|(wanted, own)| wanted != own) {
+            Some("another precision than --precision")
+        } else {
+            (!self.kernel.iter().all(matches)).then_some("another kernel than --kernel")
+        }
+    }
+}
+
+fn sources(tables: &Tables) -> impl Iterator<Item = &Source> {
+    tables.curves.iter().map(|curve| &curve.source).chain(tables.transfers.iter().map(|link| &link.operation.source))
+}
+
+fn kernels(tables: &Tables) -> impl Iterator<Item = &String> {
+    tables.curves.iter().map(|curve| &curve.kernel).chain(tables.transfers.iter().map(|link| &link.operation.kernel))
+}
+
+/// Drops each curve and link that has a reason at its position, and counts its rows.
+fn leave_out(tables: &mut Tables, curves: Vec<Option<&str>>, transfers: Vec<Option<&str>>) {
+    let mut reasons = curves.into_iter().chain(transfers);
+    let mut keeps = |rows| reasons.next().flatten().inspect(|reason| tables.left_out.add(reason, rows)).is_none();
+    tables.curves.retain(|curve| keeps(curve.points.len()));
+    tables.transfers.retain(|link| keeps(link.points.len()));
+}
+
+/// The values that each filter can take, a line for each.
+fn choices(tables: &Tables) -> String {
+    const MOST_SHOWN: usize = 30;
+    let payloads = || tables.transfers.iter().map(|link| link.operation.payload);
+    let precisions = tables.curves.iter().map(|curve| curve.precision).chain(payloads().filter_map(|p| p.precision));
+    let filters: [(_, BTreeSet<String>); 4] = [
+        ("--precision", precisions.map(|precision| precision.to_string()).collect()),
+        ("--kernel", kernels(tables).cloned().collect()),
+        ("--shape", tables.curves.iter().map(ImportedCurve::shape).collect()),
+        ("hidden size", payloads().filter_map(|payload| Some(payload.hidden?.to_string())).collect()),
+    ];
+    let line = |(flag, values): (&str, BTreeSet<String>)| {
+        let more = if values.len() > MOST_SHOWN { ", …" } else { "" };
+        format!("\n  {flag} {}{more}", values.into_iter().take(MOST_SHOWN).collect::<Vec<_>>().join(", "))
+    };
+    filters.into_iter().filter(|(_, values)| !values.is_empty()).map(line).collect()
+}

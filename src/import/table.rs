@@ -1,0 +1,123 @@
+//! One row of a table, whatever file it came from. Cells are found by their column's name.
+
+use std::borrow::Cow;
+
+use crate::spec::input::InputError;
+use crate::spec::units::Micros;
+
+/// Far above any real size or count, and low enough that no product of them overflows.
+const LARGEST_NUMBER: f64 = 1e12;
+const LARGEST_SIZE: f64 = (1 << 20) as f64;
+
+pub enum Cell<'a> {
+    Text(&'a str),
+    Number(f64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DecimalMark {
+    Point,
+    Comma,
+}
+
+pub struct Row<'a> {
+    pub columns: &'a [String],
+    pub cells: Vec<Cell<'a>>,
+    pub mark: DecimalMark,
+}
+
+/// Why a row gives no point.
+pub enum Rejection {
+    /// The row is sound but of no use, and is counted under this reason.
+    LeftOut(Cow<'static, str>),
+    /// The file cannot be trusted.
+    Bad(InputError),
+}
+
+pub fn left_out<T>(reason: impl Into<Cow<'static, str>>) -> Result<T, Rejection> {
+    Err(Rejection::LeftOut(reason.into()))
+}
+
+pub fn bad<T>(cause: String) -> Result<T, Rejection> {
+    Err(Rejection::Bad(InputError(cause)))
+}
+
+/// `Time (µs)` as `time_us`.
+pub fn column_name(written: &str) -> String {
+    let lower = written.to_lowercase().replace(['µ', 'μ'], "u");
+    lower.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_")
+}
+
+impl Row<'_> {
+    fn cell(&self, column: &str) -> Option<&Cell<'_>> {
+        self.cells.get(self.columns.iter().position(|name| name == column)?)
+    }
+
+    pub fn has(&self, column: &str) -> bool {
+        self.columns.iter().any(|name| name == column)
+    }
+
+    /// `None` where the column is missing or the cell is empty.
+    pub fn text(&self, column: &str) -> Option<String> {
+        let text = match self.cell(column)? {
+            Cell::Text(text) => text.trim().replace(char::is_control, " "),
+            Cell::Number(number) => number.to_string(),
+        };
+        Some(text).filter(|text| !text.is_empty())
+    }
+
+    /// A cell that holds one of a few known words, in lower case.
+    pub fn word(&self, column: &str) -> Result<String, Rejection> {
+        self.text(column).map_or_else(|| left_out(format!("no `{column}`")), |text| Ok(text.to_lowercase()))
+    }
+
+    /// A number that is not negative.
+    pub fn number(&self, column: &str) -> Result<f64, Rejection> {
+        let number = match self.cell(column) {
+            Some(Cell::Number(number)) => *number,
+            Some(Cell::Text(text)) => self.parse(column, text.trim())?,
+            None => return bad(format!("the row ends before `{column}`; the file may be cut short")),
+        };
+        if number.is_nan() {
+            left_out(format!("no `{column}`"))
+        } else if (0.0..=LARGEST_NUMBER).contains(&number) {
+            Ok(number)
+        } else {
+            bad(format!("`{column}` is {number:e}; it must be from 0 to {LARGEST_NUMBER:e}"))
+        }
+    }
+
+    pub fn positive(&self, column: &str) -> Result<f64, Rejection> {
+        let number = self.number(column)?;
+        if number > 0.0 { Ok(number) } else { left_out(format!("`{column}` is 0")) }
+    }
+
+    pub fn size(&self, column: &str) -> Result<u32, Rejection> {
+        let number = self.number(column)?;
+        if number.fract() == 0.0 && (1.0..=LARGEST_SIZE).contains(&number) {
+            return Ok(number as u32);
+        }
+        bad(format!("`{column}` is {number}; it must be a whole number from 1 to {LARGEST_SIZE}"))
+    }
+
+    /// The `latency` of NVIDIA's tables, which is in milliseconds in every layout that rstar reads.
+    pub fn latency(&self) -> Result<Micros, Rejection> {
+        self.positive("latency").map(Micros::from_millis)
+    }
+
+    fn parse(&self, column: &str, text: &str) -> Result<f64, Rejection> {
+        if ["", "-", "na", "n/a", "#n/a", "null", "none"].iter().any(|missing| text.eq_ignore_ascii_case(missing)) {
+            return Ok(f64::NAN);
+        }
+        let (own, other) = if self.mark == DecimalMark::Comma { (",", '.') } else { (".", ',') };
+        let shown = text.escape_debug();
+        if text.contains(other) && text.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)) {
+            return bad(format!(
+                "`{column}` is `{shown}`, where `{other}` may mark decimals or thousands; \
+                 write numbers with a decimal point and no thousands separator"
+            ));
+        }
+        let number = text.replace(own, ".").parse();
+        number.or_else(|_| bad(format!("`{column}` is `{shown}`; write a plain number, without a unit or separators")))
+    }
+}

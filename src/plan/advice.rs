@@ -1,0 +1,125 @@
+//! Picks an EP, and says why.
+
+use super::outcome::{Advice, Basis, Bottleneck, Row};
+use super::planner::Planner;
+use crate::spec::threshold::smallest_ep;
+use crate::spec::units::{Micros, rounded};
+
+/// A larger group must be faster by more than this to be worth its GPUs.
+const NEAR_BEST: f64 = 1.05;
+/// Only for the wording: a step of more tokens than this on each GPU is called prefill.
+const LARGEST_DECODE: u32 = 2048;
+
+pub fn phase(tokens: u32) -> String {
+    format!("{} ({tokens} tokens a GPU)", if tokens > LARGEST_DECODE { "Prefill" } else { "Decode" })
+}
+
+fn is_possible(row: &Row) -> bool {
+    row.reachable && row.fits != Some(false)
+}
+
+/// The first of `rows`, which rise in EP, that is possible and near the best.
+fn pick(rows: &[Row], time: fn(&Row) -> Micros) -> Option<&Row> {
+    let possible = || rows.iter().filter(|row| is_possible(row));
+    let best = possible().map(|row| time(row).0).reduce(f64::min)?;
+    possible().find(|row| time(row).0 <= best * NEAR_BEST)
+}
+
+fn layer_time(row: &Row) -> Micros {
+    row.times.layer_us
+}
+
+impl Planner {
+    pub(super) fn advise(&self, tokens: u32, rows: &[Row]) -> Advice {
+        let ep_by = |time| pick(rows, time).map(|row| row.ep);
+        let usual = self.machine.doubtful_beyond().map(|domain| &rows[..rows.partition_point(|row| row.ep <= domain)]);
+        let mut advice = Advice {
+            tokens,
+            ep_min: smallest_ep(self.r_star(), &self.model, tokens),
+            ep_min_formula: smallest_ep(self.machine.peak.threshold(self.precision), &self.model, tokens),
+            recommended_ep: ep_by(layer_time),
+            peak_ep: ep_by(|row| row.peak.layer_us),
+            serial_ep: ep_by(|row| row.times.serial_us),
+            overlapped_ep: ep_by(|row| row.times.overlapped_us),
+            usual_domain_ep: usual.and_then(|rows| pick(rows, layer_time)).map(|row| row.ep),
+            reason: String::new(),
+        };
+        let verdict = match pick(rows, layer_time) {
+            Some(chosen) => format!("take EP{}, {}{}", chosen.ep, self.why(chosen, rows), self.others(&advice, rows)),
+            None => self.why_none(rows),
+        };
+        let emulated = if self.origin() == Basis::Emulated { ", emulated" } else { "" };
+        advice.reason = format!("{}{emulated}: {verdict}.", phase(tokens));
+        advice
+    }
+
+    fn why(&self, chosen: &Row, rows: &[Row]) -> String {
+        let (time, times) = (layer_time(chosen), &chosen.times);
+        let slowest = match times.bottleneck {
+            Bottleneck::Compute => "compute",
+            Bottleneck::WeightRead => "reading weights",
+            Bottleneck::Comm => "communication",
+        };
+        let basis = if self.profile.is_some() { format!(" ({})", times.basis) } else { String::new() };
+        let mut clauses = vec![format!(
+            "where a layer takes {time}{basis}, experts get {} rows ({} × r*) and {slowest} is the slowest term",
+            rows_text(chosen.rows_per_expert),
+            rounded(times.r_over_r_star)
+        )];
+        if let Some(smaller) = rows.iter().rfind(|row| row.ep < chosen.ep) {
+            clauses.push(match smaller.fits {
+                Some(false) => format!("the weights do not fit at EP{}", smaller.ep),
+                _ => format!("EP{} takes {:.0}% longer", smaller.ep, 100.0 * (layer_time(smaller) / time - 1.0)),
+            });
+        }
+        let mut larger = rows.iter().filter(|row| row.ep > chosen.ep);
+        clauses.extend(match larger.next() {
+            Some(next) if next.reachable => Some("no larger EP gains over 5%".into()),
+            Some(next) => Some(format!("EP{} is beyond {}", next.ep, self.limit())),
+            None => None,
+        });
+        clauses.join("; ")
+    }
+
+    /// The picks under other assumptions, where they differ.
+    fn others(&self, advice: &Advice, rows: &[Row]) -> String {
+        let differs = |pick: Option<u32>| pick.filter(|_| pick != advice.recommended_ep);
+        let mut clauses = Vec::new();
+        if self.profile.is_some() {
+            clauses.extend(differs(advice.overlapped_ep).map(|ep| format!("EP{ep} if communication overlaps")));
+            clauses.extend(differs(advice.serial_ep).map(|ep| format!("EP{ep} if communication does not overlap")));
+        }
+        if let Some(domain) = self.machine.doubtful_beyond().filter(|&domain| advice.recommended_ep > Some(domain)) {
+            let within = format!("within the usual NVLink domain of {domain}");
+            match rows.iter().find(|row| Some(row.ep) == advice.usual_domain_ep) {
+                Some(row) => clauses.push(format!("EP{} ({}) {within}", row.ep, layer_time(row))),
+                None => clauses.push(format!("none of these {within}")),
+            }
+        }
+        if clauses.is_empty() { String::new() } else { format!("; take {}", clauses.join(", and ")) }
+    }
+
+    fn why_none(&self, rows: &[Row]) -> String {
+        let Some(largest) = rows.iter().rfind(|row| row.reachable) else {
+            return format!("no EP to take, since each one listed is beyond {}", self.limit());
+        };
+        let (needed, budget) = (largest.weight_bytes.unwrap_or_default(), self.machine.budget().unwrap_or_default());
+        let way_out = match rows.iter().find(|row| row.fits == Some(true)) {
+            Some(row) => format!("EP{} would fit, but is beyond {}", row.ep, self.limit()),
+            None => "it needs more GPUs, a narrower precision or a smaller reserve".into(),
+        };
+        format!("no EP fits, since at EP{} the experts take {needed} of a budget of {budget}; {way_out}", largest.ep)
+    }
+
+    fn limit(&self) -> String {
+        match self.machine.largest_group() {
+            Some(gpus) if Some(gpus) == self.machine.gpus => format!("the {gpus} GPUs"),
+            domain => format!("the NVLink domain of {}", domain.unwrap_or_default()),
+        }
+    }
+}
+
+/// A whole number as it is, and any other to three digits.
+pub fn rows_text(rows: f64) -> String {
+    if rows.fract() == 0.0 { rows.to_string() } else { rounded(rows) }
+}

@@ -1,0 +1,97 @@
+//! A result's fitted links as pairs of dispatch and combine, and the choice of one for a group size.
+
+use serde::Serialize;
+
+use super::outcome::Basis;
+use crate::record::imported::{ImportedLink, Payload};
+use crate::record::link::{Link, LinkFit};
+use crate::record::stored::Stored;
+use crate::spec::model::Model;
+use crate::spec::traffic::{Copies, combine_bytes, dispatch_bytes};
+use crate::spec::units::Micros;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Links {
+    pub origin: Basis,
+    /// The NVLink domain of the machine that a live run was on.
+    pub domain: Option<u32>,
+    /// Never empty.
+    pub pairs: Vec<Pair>,
+}
+
+/// One kernel's two directions at one group size.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Pair {
+    pub device: Option<String>,
+    pub kernel: String,
+    pub gpus: u32,
+    /// Known only for rstar's own runs.
+    copies: Option<Copies>,
+    #[serde(flatten)]
+    payload: Payload,
+    dispatch: LinkFit,
+    combine: LinkFit,
+}
+
+impl Links {
+    pub fn of(stored: &Stored) -> Option<Self> {
+        let (origin, domain, pairs): (_, _, Vec<_>) = match stored {
+            Stored::Run(result) => {
+                let device = Some(&result.measurement.setup.device.name);
+                let own = |link: &Link| {
+                    let copies = if link.op.contains("_dedup") { Copies::PerGpu } else { Copies::PerExpert };
+                    Some(Pair { copies: Some(copies), ..Pair::starting_with(link, result.links.iter(), device)? })
+                };
+                (result.origin, result.domain, result.links.iter().filter_map(own).collect())
+            }
+            Stored::Imported(result) => {
+                let imported = |ImportedLink { link, source, payload }: &ImportedLink| {
+                    let alike =
+                        result.links.iter().filter(|other| (&other.source, &other.payload) == (source, payload));
+                    let pair = Pair::starting_with(link, alike.map(|other| &other.link), source.device.as_ref())?;
+                    Some(Pair { payload: *payload, ..pair })
+                };
+                (result.origin, None, result.links.iter().filter_map(imported).collect())
+            }
+        };
+        (!pairs.is_empty()).then(|| Self { origin: origin.into(), domain, pairs })
+    }
+
+    /// The pair nearest to `gpus` and to what `model` sends; of several, the fastest for `sent` copies.
+    pub fn best(&self, gpus: u32, model: &Model, copies: Copies, sent: f64) -> Option<&Pair> {
+        let distance =
+            |pair: &Pair| (f64::from(pair.gpus.max(gpus)) / f64::from(pair.gpus.min(gpus)), pair.gpus < gpus);
+        let mismatch = |pair: &Pair| {
+            let differs = |own: Option<u32>, wanted: u32| own.map_or(0, |own| own.abs_diff(wanted));
+            let other_copies = pair.copies.is_some_and(|own| own != copies);
+            (other_copies, differs(pair.payload.hidden, model.hidden), differs(pair.payload.top_k, model.top_k))
+        };
+        let rank = |pair: &Pair| (distance(pair), mismatch(pair), pair.time(model, sent));
+        self.pairs.iter().reduce(|best, next| if rank(next) < rank(best) { next } else { best })
+    }
+}
+
+impl Pair {
+    /// `None` unless `first` is a dispatch under even routing whose combine is among `others`, or a plain all-to-all.
+    fn starting_with<'a>(
+        first: &Link,
+        mut others: impl Iterator<Item = &'a Link>,
+        device: Option<&String>,
+    ) -> Option<Self> {
+        let Link { kernel, op, gpus, fit: dispatch } = first.clone();
+        if !(op == "alltoall" || op.contains("dispatch")) || op.ends_with("_hot") {
+            return None;
+        }
+        let back = op.replace("dispatch", "combine");
+        let combine = others.find(|link| (&link.kernel, &link.op, link.gpus) == (&kernel, &back, gpus))?.fit;
+        let is_sound = gpus > 0 && [dispatch, combine].iter().all(|fit| fit.beta_gbps.0 > 0.0);
+        let (device, payload) = (device.cloned(), Payload::default());
+        is_sound.then_some(Self { device, kernel, gpus, copies: None, payload, dispatch, combine })
+    }
+
+    /// The time to send `sent` copies and take them back.
+    pub fn time(&self, model: &Model, sent: f64) -> Micros {
+        self.dispatch.time_for(sent * f64::from(dispatch_bytes(model)))
+            + self.combine.time_for(sent * f64::from(combine_bytes(model)))
+    }
+}

@@ -1,0 +1,10 @@
+//! The EP model: one MoE layer on the busiest GPU of a group, from peaks or from a fit.
+
+pub mod advice;
+pub mod links;
+pub mod machine;
+mod notes;
+pub mod outcome;
+pub mod planner;
+pub mod profile;
+mod times;

@@ -1,0 +1,188 @@
+//! A plan, as `rstar plan --json` prints it.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::machine::Machine;
+use super::profile::Profile;
+use crate::record::result::Origin;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+use crate::spec::units::{Bytes, Micros};
+
+/// What a figure rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Basis {
+    /// The maker's peak.
+    Datasheet,
+    /// A rate that the user gave or derated.
+    Given,
+    /// A fit to rstar's own timings, within their range.
+    Measured,
+    /// A fit to another tool's timings, within their range.
+    Imported,
+    /// A fit to an emulated GPU, which says nothing about a real one.
+    Emulated,
+    /// A fit, beyond the rows, experts or GPUs that were timed.
+    Extrapolated,
+    /// A fit to another expert shape, carried over by its achieved rates.
+    Scaled,
+    /// Communication that the kernel's own time already holds.
+    InKernel,
+}
+
+/// The slowest of the three terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Bottleneck {
+    /// Arithmetic.
+    Compute,
+    /// Reading the experts from memory.
+    WeightRead,
+    /// Dispatch and combine.
+    Comm,
+}
+
+/// The answer of [`Planner::plan`](crate::Planner::plan).
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    pub(crate) schema: u32,
+    /// That of the profile, or of the peaks where there is none. Anything emulated makes the whole plan so.
+    pub origin: Basis,
+    pub(crate) model: Model,
+    pub(crate) precision: Precision,
+    pub(crate) machine: Machine,
+    pub(crate) profile: Option<Profile>,
+    /// The profile's threshold, or else the formula's.
+    pub r_star: f64,
+    /// The threshold from the peaks.
+    pub r_star_formula: f64,
+    pub(crate) r_star_formula_with_activations: Option<f64>,
+    pub(crate) r_star_formula_with_fused_activations: Option<f64>,
+    pub(crate) dispatch_bytes: u32,
+    pub(crate) combine_bytes: u32,
+    /// One GPU's memory less the reserve.
+    pub budget_bytes: Option<Bytes>,
+    /// One for each token count and EP size.
+    pub rows: Vec<Row>,
+    /// One for each token count.
+    pub advice: Vec<Advice>,
+    /// Work of a MoE layer that no time here includes.
+    pub not_timed: Vec<String>,
+    /// What was assumed.
+    pub notes: Vec<String>,
+}
+
+/// One token count at one EP size.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// The GPUs in the group.
+    pub ep: u32,
+    /// Tokens per GPU and step.
+    pub tokens: u32,
+    /// The mean over experts.
+    pub rows_per_expert: f64,
+    /// Routed experts on the busiest GPU.
+    pub experts_per_gpu: u32,
+    /// The copies of a token that leave its GPU.
+    pub copies: f64,
+    /// The load of the GPU with the hot expert, over the mean.
+    pub lb: f64,
+    /// The experts of all MoE layers on the busiest GPU, where the layers are known.
+    pub weight_bytes: Option<Bytes>,
+    /// Whether those are within the budget, where both are known.
+    pub fits: Option<bool>,
+    /// Whether the machine has the GPUs and the links for this group.
+    pub reachable: bool,
+    /// From the profile, or else the same as `peak`.
+    #[serde(flatten)]
+    pub times: Times,
+    /// From the peaks.
+    pub peak: Times,
+}
+
+/// One layer's times on the busiest GPU.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Times {
+    /// Rows per expert over r*.
+    pub r_over_r_star: f64,
+    /// Arithmetic alone.
+    pub compute_us: Micros,
+    /// Reading the weights alone.
+    pub weight_read_us: Micros,
+    /// Dispatch and combine, apart from any that the kernel's time holds.
+    pub comm_us: Micros,
+    /// The largest of the three.
+    pub bottleneck: Bottleneck,
+    /// `comm_us` over `compute_us`.
+    pub comm_over_compute: f64,
+    /// The experts, then communication.
+    pub serial_us: Micros,
+    /// The experts or communication, whichever is slower.
+    pub overlapped_us: Micros,
+    /// Whichever of those two decides.
+    pub layer_us: Micros,
+    /// What the experts' times rest on.
+    pub basis: Basis,
+    /// What `comm_us` rests on.
+    pub comm_basis: Basis,
+    /// The kernel whose fitted link gave `comm_us`.
+    pub link_kernel: Option<String>,
+}
+
+/// The EP to take for one token count. A pick is `None` when no EP both fits and is within reach.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Advice {
+    /// Tokens per GPU and step.
+    pub tokens: u32,
+    /// The EP size at which experts get r* rows.
+    pub ep_min: f64,
+    /// The same for the formula's r*.
+    pub ep_min_formula: f64,
+    /// The smallest EP that fits and whose layer time is within 5% of the best.
+    pub recommended_ep: Option<u32>,
+    /// The pick from the peaks.
+    pub peak_ep: Option<u32>,
+    /// The pick if communication follows the experts.
+    pub serial_ep: Option<u32>,
+    /// The pick if it runs beside them.
+    pub overlapped_ep: Option<u32>,
+    /// The pick within the GPU's usual NVLink domain, where no topology was given.
+    pub usual_domain_ep: Option<u32>,
+    /// Which EP to take and why, in words.
+    pub reason: String,
+}
+
+impl From<Origin> for Basis {
+    fn from(origin: Origin) -> Self {
+        match origin {
+            Origin::Measured => Self::Measured,
+            Origin::Imported => Self::Imported,
+            Origin::Emulated => Self::Emulated,
+        }
+    }
+}
+
+impl fmt::Display for Basis {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if *self == Self::InKernel { f.write_str("in kernel") } else { self.serialize(f) }
+    }
+}
+
+impl fmt::Display for Bottleneck {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Compute => "compute",
+            Self::WeightRead => "weights",
+            Self::Comm => "comm",
+        })
+    }
+}

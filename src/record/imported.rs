@@ -1,0 +1,218 @@
+//! Another tool's timings, and the `result.json` that is fitted to them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::fit::Fit;
+use super::link::Link;
+use super::result::Origin;
+use crate::spec::catalogue::Datasheet;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+use crate::spec::units::{Bytes, Micros};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedResult {
+    pub schema: u32,
+    pub origin: Origin,
+    /// Those with an r* come first, and among them those over several expert counts.
+    pub fits: Vec<ImportedFit>,
+    pub links: Vec<ImportedLink>,
+    /// Rows that are kept in `curves` and `transfers` but that no fit could use.
+    pub unfitted: RowCounts,
+    #[serde(flatten)]
+    pub tables: Tables,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedFit {
+    #[serde(flatten)]
+    pub fit: Fit,
+    #[serde(flatten)]
+    pub source: Source,
+    pub shape: String,
+    /// The position of its points in `curves`.
+    pub curve: usize,
+    pub swept: Option<Swept>,
+}
+
+/// The least and the most that a fit has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Swept {
+    pub rows_per_expert: (f64, f64),
+    pub experts: (f64, f64),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedLink {
+    #[serde(flatten)]
+    pub link: Link,
+    #[serde(flatten)]
+    pub source: Source,
+    #[serde(flatten)]
+    pub payload: Payload,
+}
+
+/// What the files held, before any fitting.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tables {
+    pub files: Vec<TableFile>,
+    /// Rows that were read and not kept.
+    pub left_out: RowCounts,
+    pub warnings: Vec<String>,
+    pub curves: Vec<ImportedCurve>,
+    pub transfers: Vec<Transfers>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableFile {
+    pub file: String,
+    pub format: String,
+    pub rows: usize,
+}
+
+/// Numbers of rows, by the reason for leaving them out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RowCounts(pub BTreeMap<String, usize>);
+
+/// Where timings come from. What the file does not say is `None`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Source {
+    pub file: String,
+    pub device: Option<String>,
+    /// The framework and its version.
+    pub version: Option<String>,
+}
+
+/// What a table's times cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    /// Matrix products alone.
+    Gemm,
+    /// Routing, permutation and activation too, on one GPU.
+    Layer,
+    /// Dispatch and combine between GPUs too.
+    Fused,
+    /// The table does not say.
+    Unknown,
+}
+
+/// The timings of one kernel, precision and shape on one device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedCurve {
+    #[serde(flatten)]
+    pub source: Source,
+    pub kernel: String,
+    pub precision: Precision,
+    /// The precision as the table names it, which tells `fp8` from `fp8_block`.
+    pub dtype: String,
+    pub scope: Scope,
+    /// A dense GEMM is one expert of one matrix.
+    pub model: Model,
+    pub datasheet: Option<Datasheet>,
+    /// The cache that the weights must outgrow. `None` where their copies were rotated.
+    pub cache_bytes: Option<Bytes>,
+    pub points: Vec<ImportedPoint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedPoint {
+    pub rows_per_expert: f64,
+    pub experts: f64,
+    pub time_us: Micros,
+}
+
+/// The timings of one operation at one group size.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Operation {
+    #[serde(flatten)]
+    pub source: Source,
+    pub kernel: String,
+    #[serde(flatten)]
+    pub payload: Payload,
+    pub op: String,
+    pub gpus: u32,
+}
+
+/// The tokens that were sent. A plain all-to-all has none of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Payload {
+    pub precision: Option<Precision>,
+    pub hidden: Option<u32>,
+    pub top_k: Option<u32>,
+    pub experts: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transfers {
+    #[serde(flatten)]
+    pub operation: Operation,
+    /// The bytes that leave one GPU, and the time in microseconds.
+    pub points: Vec<(f64, Micros)>,
+}
+
+impl RowCounts {
+    pub fn add(&mut self, reason: &str, rows: usize) {
+        if rows > 0 {
+            *self.0.entry(reason.to_owned()).or_default() += rows;
+        }
+    }
+}
+
+impl Tables {
+    pub fn append(&mut self, other: Self) {
+        self.files.extend(other.files);
+        other.left_out.0.iter().for_each(|(reason, &rows)| self.left_out.add(reason, rows));
+        other.warnings.into_iter().for_each(|warning| self.warn(warning));
+        self.curves.extend(other.curves);
+        self.transfers.extend(other.transfers);
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+}
+
+impl Scope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gemm => "gemm",
+            Self::Layer => "layer",
+            Self::Fused => "fused",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl ImportedCurve {
+    pub fn is_dense(&self) -> bool {
+        self.model.matrices == 1
+    }
+
+    /// Hidden by intermediate size, or n by k.
+    pub fn shape(&self) -> String {
+        format!("{}x{}", self.model.hidden, self.model.intermediate)
+    }
+}
+
+impl Swept {
+    /// Of pairs of rows per expert and experts. `None` for no pairs.
+    pub fn of(points: impl Iterator<Item = (f64, f64)>) -> Option<Self> {
+        let widest = |a: (f64, f64), b: (f64, f64)| (a.0.min(b.0), a.1.max(b.1));
+        points.map(|(rows, experts)| Self { rows_per_expert: (rows, rows), experts: (experts, experts) }).reduce(
+            |a, b| Self {
+                rows_per_expert: widest(a.rows_per_expert, b.rows_per_expert),
+                experts: widest(a.experts, b.experts),
+            },
+        )
+    }
+
+    pub fn holds(&self, rows: f64, experts: f64) -> bool {
+        let within = |value, (least, most): (f64, f64)| (least..=most).contains(&value);
+        within(rows, self.rows_per_expert) && within(experts, self.experts)
+    }
+}
