@@ -158,12 +158,20 @@ impl Arguments {
         if usable > 1 && matches!(stored, Stored::Imported(_)) {
             tell(&format!("Of {usable} fits, this takes the nearest to the model; --precision and --kernel choose."));
         }
-        if let Some(second) = &self.links {
-            let none = || InputError("it has no fitted dispatch and combine, nor an all-to-all".into());
-            profile.links = Some(Links::of(&Stored::read(second)?).ok_or_else(|| none().within(second.display()))?);
+        if let Some(path) = &self.links {
+            let second = Stored::read(path)?;
+            if Links::of(&second).is_none() {
+                let cause = "it has no fitted dispatch and combine, nor an all-to-all";
+                return Err(InputError(cause.into()).within(path.display()));
+            }
+            profile = profile.with_links_of(&second);
         }
-        let mut machine = self.machine(&profile.device, profile.datasheet.as_ref(), profile.precision)?;
-        machine.domain = machine.domain.or(profile.links.as_ref().and_then(|links| links.domain));
+        if profile.precision == Precision::F32 && profile.datasheet.is_none() && self.link_gbps.is_none() {
+            let cause =
+                "this is a CPU's result, which says nothing about GPUs; plan from --gpu, or from a GPU's result";
+            return Err(InputError(cause.into()).within(path.display()));
+        }
+        let machine = self.machine(&profile.device, profile.datasheet.as_ref(), profile.precision)?;
         let planner = Planner::new(model, profile.precision, machine);
         Ok(Some(Planner { profile: Some(profile), ..planner }))
     }

@@ -68,7 +68,8 @@ impl<'a> Collector<'a> {
     }
 
     pub fn source_of(&self, row: &Row) -> Source {
-        let version = [row.text("framework"), row.text("version")].into_iter().flatten();
+        let version =
+            [row.text("framework"), row.text("version").filter(|version| version != "unknown")].into_iter().flatten();
         self.source(row.text("device"), version.reduce(|framework, version| format!("{framework} {version}")))
     }
 

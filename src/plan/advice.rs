@@ -86,17 +86,17 @@ impl Planner {
         let differs = |pick: Option<u32>| pick.filter(|_| pick != advice.recommended_ep);
         let mut clauses = Vec::new();
         if self.profile.is_some() {
-            clauses.extend(differs(advice.overlapped_ep).map(|ep| format!("EP{ep} if communication overlaps")));
-            clauses.extend(differs(advice.serial_ep).map(|ep| format!("EP{ep} if communication does not overlap")));
+            let other =
+                if self.overlap { (advice.serial_ep, "does not overlap") } else { (advice.overlapped_ep, "overlaps") };
+            clauses.extend(differs(other.0).map(|ep| format!("; if communication {}, take EP{ep}", other.1)));
         }
         if let Some(domain) = self.machine.doubtful_beyond().filter(|&domain| advice.recommended_ep > Some(domain)) {
-            let within = format!("within the usual NVLink domain of {domain}");
-            match rows.iter().find(|row| Some(row.ep) == advice.usual_domain_ep) {
-                Some(row) => clauses.push(format!("EP{} ({}) {within}", row.ep, layer_time(row))),
-                None => clauses.push(format!("none of these {within}")),
-            }
+            let within = rows.iter().find(|row| Some(row.ep) == advice.usual_domain_ep);
+            let pick = within.map(|row| format!("take EP{} ({})", row.ep, layer_time(row)));
+            let pick = pick.unwrap_or("none of these will do".into());
+            clauses.push(format!("; within the usual NVLink domain of {domain}, {pick}"));
         }
-        if clauses.is_empty() { String::new() } else { format!("; take {}", clauses.join(", and ")) }
+        clauses.concat()
     }
 
     fn why_none(&self, rows: &[Row]) -> String {

@@ -13,8 +13,7 @@ use crate::spec::units::Micros;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Links {
     pub origin: Basis,
-    /// The NVLink domain of the machine that a live run was on.
-    pub domain: Option<u32>,
+
     /// Never empty.
     pub pairs: Vec<Pair>,
 }
@@ -35,14 +34,14 @@ pub struct Pair {
 
 impl Links {
     pub fn of(stored: &Stored) -> Option<Self> {
-        let (origin, domain, pairs): (_, _, Vec<_>) = match stored {
+        let (origin, pairs): (_, Vec<_>) = match stored {
             Stored::Run(result) => {
                 let device = Some(&result.measurement.setup.device.name);
                 let own = |link: &Link| {
                     let copies = if link.op.contains("_dedup") { Copies::PerGpu } else { Copies::PerExpert };
                     Some(Pair { copies: Some(copies), ..Pair::starting_with(link, result.links.iter(), device)? })
                 };
-                (result.origin, result.domain, result.links.iter().filter_map(own).collect())
+                (result.origin, result.links.iter().filter_map(own).collect())
             }
             Stored::Imported(result) => {
                 let imported = |ImportedLink { link, source, payload }: &ImportedLink| {
@@ -51,10 +50,10 @@ impl Links {
                     let pair = Pair::starting_with(link, alike.map(|other| &other.link), source.device.as_ref())?;
                     Some(Pair { payload: *payload, ..pair })
                 };
-                (result.origin, None, result.links.iter().filter_map(imported).collect())
+                (result.origin, result.links.iter().filter_map(imported).collect())
             }
         };
-        (!pairs.is_empty()).then(|| Self { origin: origin.into(), domain, pairs })
+        (!pairs.is_empty()).then(|| Self { origin: origin.into(), pairs })
     }
 
     /// The pair nearest to `gpus` and to what `model` sends; of several, the fastest for `sent` copies.

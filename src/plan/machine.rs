@@ -31,7 +31,7 @@ pub struct Machine {
     pub reserve: f64,
     /// The GPUs that there are.
     pub gpus: Option<u32>,
-    /// The GPUs in one NVLink domain.
+    /// The GPUs in one NVLink domain. A live profile brings its own, which this overrides.
     pub domain: Option<u32>,
     /// One GPU's speed to other domains, one way.
     pub nic_gbps: Option<Gbps>,

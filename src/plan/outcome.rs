@@ -28,7 +28,7 @@ pub enum Basis {
     Emulated,
     /// A fit, beyond the rows, experts or GPUs that were timed.
     Extrapolated,
-    /// A fit to another expert shape, carried over by its achieved rates.
+    /// A fit to another expert shape, carried over by its achieved rates, within their range.
     Scaled,
     /// Communication that the kernel's own time already holds.
     InKernel,
@@ -54,6 +54,8 @@ pub struct Plan {
     pub(crate) schema: u32,
     /// That of the profile, or of the peaks where there is none. Anything emulated makes the whole plan so.
     pub origin: Basis,
+    /// Whether the profile timed another expert shape than the model's.
+    pub scaled: bool,
     pub(crate) model: Model,
     pub(crate) precision: Precision,
     pub(crate) machine: Machine,

@@ -55,7 +55,13 @@ impl Planner {
 
     /// Times one layer at each token count and EP size, and picks an EP for each token count.
     pub fn plan(&self) -> Result<Plan, InputError> {
-        self.validate()?;
+        let mut settled = self.clone();
+        settled.machine.domain = self.machine.domain.or(self.profile.as_ref().and_then(|profile| profile.domain));
+        settled.validate()?;
+        Ok(settled.answer())
+    }
+
+    fn answer(&self) -> Plan {
         let Self { model, precision, machine, profile, .. } = self.clone();
         let eps = self.candidates();
         let (mut rows, mut advice) = (Vec::new(), Vec::new());
@@ -66,9 +72,10 @@ impl Planner {
                 rows.extend(own);
             }
         }
-        Ok(Plan {
+        Plan {
             schema: SCHEMA,
             origin: self.origin(),
+            scaled: profile.as_ref().is_some_and(|profile| !profile.model.has_expert_of(&model)),
             r_star: self.r_star(),
             r_star_formula: machine.peak.threshold(precision),
             r_star_formula_with_activations: machine.peak.threshold_with_activations(precision, &model),
@@ -84,7 +91,7 @@ impl Planner {
             profile,
             rows,
             advice,
-        })
+        }
     }
 
     pub(super) fn origin(&self) -> Basis {

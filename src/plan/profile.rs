@@ -40,6 +40,8 @@ pub struct Profile {
     pub(crate) apparent_only: bool,
     swept: Swept,
     pub(crate) links: Option<Links>,
+    /// The NVLink domain of the machine that a live run was on.
+    pub(crate) domain: Option<u32>,
     /// One timed expert's weights, padding included.
     #[serde(skip)]
     parameters: f64,
@@ -77,15 +79,21 @@ impl Profile {
             Stored::Imported(result) => {
                 let fits = result.fits.iter().filter(|entry| wanted.matches(&entry.fit));
                 let distance = |profile: &Self| (profile.parameters / model.parameters()).ln().abs();
-                let rank = |profile: &Self| (!profile.model.has_expert_of(model), profile.apparent_only);
-                // Of kernels that timed the same shape, the fastest at the formula's kind of batch comes first.
-                let time = |profile: &Self| profile.curve(model).time(256.0, profile.swept.experts.1.min(8.0)).0;
-                fits.filter_map(|entry| Self::of_table(result, entry)).min_by(|a, b| {
-                    rank(a).cmp(&rank(b)).then(distance(a).total_cmp(&distance(b))).then(time(a).total_cmp(&time(b)))
-                })
+                // The model's own shape, then a true knee, then the nearest size, then the fastest arithmetic.
+                let rank = |own: &Self| {
+                    (!own.model.has_expert_of(model), own.apparent_only, distance(own), -own.achieved.tflops.0)
+                };
+                let profiles = fits.filter_map(|entry| Self::of_table(result, entry));
+                profiles.reduce(|best, next| if rank(&next) < rank(&best) { next } else { best })
             }
         };
-        profile.map(|profile| Self { links: Links::of(stored), ..profile })
+        profile.map(|profile| profile.with_links_of(stored))
+    }
+
+    /// Keeps its own links and domain only where `stored` has none.
+    pub(crate) fn with_links_of(self, stored: &Stored) -> Self {
+        let domain = if let Stored::Run(result) = stored { result.domain } else { None };
+        Self { links: Links::of(stored).or(self.links), domain: domain.or(self.domain), ..self }
     }
 
     fn of_run(result: &RunResult, fit: &Fit) -> Option<Self> {
@@ -133,6 +141,7 @@ impl Profile {
             apparent_only: fit.apparent_only,
             swept,
             links: None,
+            domain: None,
             parameters: model.parameters(),
             datasheet: None,
         })
@@ -147,8 +156,8 @@ impl Profile {
 
     pub(super) fn basis(&self, model: &Model, rows: f64, experts: f64) -> Basis {
         match (self.model.has_expert_of(model), self.swept.holds(rows, experts)) {
-            (false, _) => Basis::Scaled,
-            (true, false) => Basis::Extrapolated,
+            (_, false) => Basis::Extrapolated,
+            (false, true) => Basis::Scaled,
             (true, true) => self.origin,
         }
     }

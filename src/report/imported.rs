@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{list, table, text_table};
+use super::knee::{curve_details, with_interval};
+use super::{list, side_by_side, table, text_table};
 use crate::record::fit::{Fit, Reason};
 use crate::record::imported::{ImportedCurve, ImportedFit, ImportedLink, ImportedResult, Scope, Source};
 use crate::spec::units::rounded;
@@ -72,18 +73,7 @@ fn one_curve(ImportedFit { fit, .. }: &ImportedFit, curve: &ImportedCurve) -> Ve
 const APPARENT: &str = "apparent: with one expert count, a fixed cost reads as low bandwidth.";
 
 fn details(fit: &Fit) -> Option<String> {
-    let details = fit.details.as_ref()?;
-    let formula = details.formula_error.map(|error| format!(" (the formula: {:.1}%)", 100.0 * error));
-    let knees = details.apparent_knees.iter().map(|(experts, knee)| format!("{} at E={experts}", rounded(*knee)));
-    let (median, largest) = (100.0 * details.residual_median, 100.0 * details.residual_max);
-    let rows = [
-        ("Residuals", format!("median {median:.1}%, largest {largest:.1}%, over {} points", details.points)),
-        ("Left-out error", format!("{:.1}%{}", 100.0 * details.leave_one_out_error, formula.unwrap_or_default())),
-        ("Knee", format!("sharpness p = {:.1}; 90% of full throughput from {} rows", details.p, rounded(details.r90))),
-        ("Apparent knees", list(knees)),
-        ("Best seen", format!("{}, {}", details.best_tbps, details.best_tflops)),
-    ];
-    Some(text_table(rows.map(|(name, value)| vec![name.into(), value])))
+    Some(text_table(curve_details(fit.details.as_ref()?).into_iter().map(|(name, value)| vec![name.into(), value])))
 }
 
 fn summary(fit: &Fit) -> String {
@@ -92,7 +82,7 @@ fn summary(fit: &Fit) -> String {
     let tbps = fit.peak.map(|peak| format!("{}{}", peak.tbps, reached(fit.tbps.map(|own| own / peak.tbps))));
     let tflops = fit.peak.map(|peak| format!("{}{}", peak.tflops, reached(fit.tflops.map(|own| own / peak.tflops))));
     let r_star = fit.r_star.zip(fit.interval).map(|(r_star, interval)| with_interval(r_star, interval));
-    super::side_by_side([
+    side_by_side([
         ("", Some("imported".into()), fit.peak.map(|_| "formula (datasheet)".into())),
         ("r*, rows per expert", r_star.or(Some("refused".into())), fit.r_star_formula.map(rounded)),
         ("  with activation traffic", None, fit.r_star_formula_with_activations.map(rounded)),
@@ -101,10 +91,6 @@ fn summary(fit: &Fit) -> String {
         ("Fixed cost", fit.t0_us.filter(|_| !fit.apparent_only).map(|t0| t0.to_string()), None),
         ("Decode crosses r* at EP", fit.ep_min.map(rounded), fit.ep_min_formula.map(rounded)),
     ])
-}
-
-pub(super) fn with_interval(r_star: f64, (low, high): (f64, f64)) -> String {
-    format!("{} ({} to {})", rounded(r_star), rounded(low), rounded(high))
 }
 
 fn many_curves(result: &ImportedResult, most_refused: usize) -> Vec<String> {

@@ -3,6 +3,7 @@
 mod communication;
 pub mod diagnosis;
 pub mod imported;
+mod knee;
 pub mod plan;
 pub mod preview;
 pub mod result;

@@ -2,7 +2,7 @@
 
 use textwrap::WordSplitter::NoHyphenation;
 
-use super::imported::with_interval;
+use super::knee::with_interval;
 use super::{list, side_by_side, table};
 use crate::plan::advice::{phase, rows_text};
 use crate::plan::outcome::{Advice, Basis, Plan, Row, Times};
@@ -24,14 +24,16 @@ fn heading(plan: &Plan) -> String {
     let (model, machine) = (&plan.model, &plan.machine);
     let layers = model.moe_layers.map(|layers| format!(", {layers} MoE layers")).unwrap_or_default();
     let gpus = machine.gpus.map(|gpus| format!("{gpus} × ")).unwrap_or_default();
+    let emulated = if plan.origin == Basis::Emulated { "emulated " } else { "" };
     let mut lines = vec![
-        format!("{gpus}{}, {}", machine.name, plan.precision),
+        format!("{gpus}{emulated}{}, {}", machine.name, plan.precision),
         format!("{model}, {} shared{layers}", rows_text(model.shared_experts)),
     ];
     lines.extend(plan.profile.iter().map(|profile| {
         let variant = profile.variant.as_ref().map(|variant| format!(" ({variant})")).unwrap_or_default();
         let (hidden, intermediate) = (profile.model.hidden, profile.model.intermediate);
-        format!("{} profile: {}{variant}, timed on {hidden}x{intermediate}", profile.origin, profile.kernel)
+        let scaled = if plan.scaled { " and scaled to this model" } else { "" };
+        format!("{} profile: {}{variant}, timed on {hidden}x{intermediate}{scaled}", profile.origin, profile.kernel)
     }));
     lines.join("\n")
 }

@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""Times `rstar fit`, process start included, on NVIDIA's published tables, and fails if it misses a goal.
+
+    cargo build --release && benches/fit.py
+
+The first run downloads aiconfigurator-core 0.12.0 (Apache-2.0, by NVIDIA) with pip, into the target folder.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+WHEEL = "aiconfigurator-core==0.12.0"
+LARGEST_TABLE = "aiconfigurator_core/systems/data/b300_sxm/moe/sglang/0.5.14/moe_perf.parquet"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).resolve().parent.parent / "target"))
+RSTAR = TARGET / "release" / "rstar"
+FOLDER = TARGET / "bench-fit"
+
+
+def largest_table():
+    if not (FOLDER / LARGEST_TABLE).exists():
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+        subprocess.run([*download, "--dest", FOLDER, WHEEL], check=True)
+        with zipfile.ZipFile(next(FOLDER.glob("*.whl"))) as wheel:
+            wheel.extract(LARGEST_TABLE, FOLDER)
+    return FOLDER / LARGEST_TABLE
+
+
+def longest_curve(table):
+    """The arguments that fit the table's longest curve with an r*, saved as a plain CSV."""
+    result = json.loads(subprocess.run([RSTAR, "fit", table, "--json"], check=True, stdout=subprocess.PIPE).stdout)
+    fit = max((fit for fit in result["fits"] if fit["r_star"]), key=lambda fit: fit["details"]["points"])
+    curve = result["curves"][fit["curve"]]
+    shape = curve["model"]
+    config = {
+        "num_experts": shape["experts"],
+        "num_experts_per_tok": shape["top_k"],
+        "hidden_size": shape["hidden"],
+        "intermediate_size": shape["intermediate"],
+        "hidden_act": "silu" if shape["matrices"] == 3 else "relu2",
+    }
+    (FOLDER / "config.json").write_text(json.dumps(config))
+    rows = (f"{point['rows_per_expert']},{point['experts']},{point['time_us']}\n" for point in curve["points"])
+    (FOLDER / "curve.csv").write_text("rows_per_expert,experts,time_us\n" + "".join(rows))
+    flags = ["--gpu", "b300", "--model", FOLDER, "--precision", fit["precision"]]
+    return fit["details"]["points"], result["files"][0]["rows"], [FOLDER / "curve.csv", *flags]
+
+
+def run_once(arguments):
+    """Wall seconds, CPU seconds, and the most megabytes held."""
+    start = time.perf_counter()
+    with subprocess.Popen([RSTAR, "fit", *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        sys.exit(f"rstar fit exited with {process.returncode}")
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+
+
+def meets(name, arguments, runs, seconds, megabytes):
+    wall, cpu, memory = (statistics.median(values) for values in zip(*(run_once(arguments) for _ in range(runs))))
+    is_met = wall < seconds and memory < megabytes
+    # Linux counts the parent's memory at the fork, so the figure is an upper bound.
+    print(f"{name}: {wall * 1e3:.1f} ms wall, {cpu * 1e3:.1f} ms CPU, at most {memory:.0f} MB (median of {runs})")
+    print(f"  goal: under {seconds * 1e3:.0f} ms and {megabytes} MB: {'met' if is_met else 'MISSED'}")
+    return is_met
+
+
+def main():
+    if not RSTAR.exists():
+        sys.exit(f"{RSTAR} is missing; run `cargo build --release` first")
+    table = largest_table()
+    points, rows, curve = longest_curve(table)
+    outcomes = [
+        meets(f"One curve of {points} points, with its interval", curve, 21, 0.05, 500),
+        meets(f"The largest table, {rows} rows", [table], 5, 10, 500),
+    ]
+    sys.exit(0 if all(outcomes) else 1)
+
+
+if __name__ == "__main__":
+    main()

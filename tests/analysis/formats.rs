@@ -1,0 +1,255 @@
+//! `rstar fit` on tables with a planted curve, in each format and as spreadsheets mangle them.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use parquet::data_type::DoubleType;
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
+use serde_json::{Value, json};
+
+use crate::support::{
+    Folder, MOE_HEADER, assert_near, fused_table, items, moe_lines, nccl_table, plain_table, planted_lines,
+};
+
+fn fit(content: impl AsRef<[u8]>, flags: &str) -> Value {
+    Folder::with("table", content).json(&format!("fit table {flags}"))
+}
+
+#[track_caller]
+fn assert_planted(fit: &Value) {
+    assert_near(&fit["r_star"], 100.0, 1e-3);
+    assert_near(&fit["t0_us"], 20.0, 1e-3);
+}
+
+#[track_caller]
+fn assert_planted_link(link: &Value, gpus: u32) {
+    assert_near(&link["alpha_us"], 10.0, 1e-3);
+    assert_near(&link["beta_gbps"], 400.0, 1e-3);
+    assert_eq!(link["gpus"], gpus);
+}
+
+#[test]
+fn a_plain_table_takes_its_gpu_model_and_precision_from_flags() {
+    let folder = Folder::with("table.csv", plain_table());
+    let fit = &folder.json("fit table.csv --gpu h200 --model qwen3-235b --precision fp8")["fits"][0];
+    assert_planted(fit);
+    assert_near(&fit["tbps"], 3.0 * 4096.0 * 1536.0 / 4e6, 1e-3);
+    assert_near(&fit["r_star_formula"], 206.1, 1e-3);
+    folder.rejects("fit table.csv", "--gpu");
+    insta::assert_snapshot!(folder.text("fit table.csv --gpu b200"));
+}
+
+#[test]
+fn a_config_among_the_files_is_the_model() {
+    let folder = Folder::with("table.csv", plain_table());
+    folder
+        .write("m.json", r#"{"num_experts": 96, "top_k_experts": 2, "hidden_size": 4096, "intermediate_size": 2048}"#);
+    assert_eq!(folder.json("fit m.json table.csv --gpu b200")["fits"][0]["shape"], "4096x2048");
+    folder.rejects("fit m.json", "96 experts, top 2, hidden 4096");
+}
+
+#[test]
+fn spreadsheet_dialects_give_the_same_points() {
+    let table = plain_table();
+    let utf16: Vec<_> = format!("\u{feff}{table}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let dialects = [
+        format!("\u{feff}{}", table.replace('\n', "\r\n")),
+        table.replace('\n', "\r"),
+        table.replace(',', "\t"),
+        table.replace(',', ";").replace('.', ","),
+        table.replace(',', " , ").replace("rows_per_expert", "Rows per expert").replace("time_us", "Time (µs)"),
+        format!("Timings, by experts\n\n{}# the end\n", table.replace('\n', "\n,,\n\n")),
+        format!(
+            "note,experts,time_us,rows_per_expert\n{}",
+            planted_lines(|r, e, t| format!("\"a, b\",{e},{t:.4},{r}"))
+        ),
+    ];
+    let points = |content: &[u8]| fit(content, "--gpu b200")["curves"][0]["points"].clone();
+    for dialect in dialects.iter().map(String::as_bytes).chain([utf16.as_slice()]) {
+        assert_eq!(points(dialect), points(table.as_bytes()), "{}", String::from_utf8_lossy(dialect));
+    }
+}
+
+#[test]
+fn what_is_unclear_is_rejected_with_its_line() {
+    let header = "rows_per_expert,experts,time_us";
+    let cases = [
+        (format!("{header}\n1,24,9\n\n\"1,024\",24,9\n"), "line 4: `rows_per_expert` is `1,024`"),
+        (format!("{}\n1.024;24;9,5\n", header.replace(',', ";")), "decimals or thousands"),
+        (format!("{header}\n1,24,9,5\n"), "line 2: it has 4 cells"),
+        (format!("{header}\n1,24\n"), "cut short"),
+        (format!("{header}\n1,24,9 ms\n"), "without a unit"),
+        (format!("{header}\n1,24,-9\n"), "must be from 0"),
+        (format!("{header}\n1,24,\n"), "1 left out: no `time_us`"),
+        (format!("{header},time_us\n1,24,9,8\n"), "two columns called `time_us`"),
+        ("rows_per_expert,experts,time_ms\n1,24,9\n".into(), "has no `time_us`"),
+        ("a,b\n1,2\n".into(), "no columns that rstar knows"),
+        ("PAR1 and no more".into(), "cannot read it as Parquet"),
+        ("{\"schema\": 1, \"orig".into(), "not a whole result.json"),
+        (String::new(), "empty"),
+    ];
+    for (content, cause) in cases {
+        Folder::with("table", content).rejects("fit table --gpu b200", cause);
+    }
+}
+
+#[test]
+fn parquet_is_known_by_its_content() {
+    let folder = Folder::new();
+    let schema = "message table { required double rows_per_expert; required double experts; required double time_us; }";
+    let (file, schema) = (File::create(folder.path("table.csv")).unwrap(), parse_message_type(schema).unwrap());
+    let mut writer = SerializedFileWriter::new(file, Arc::new(schema), Arc::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    for index in 0..3 {
+        let cell = |line: &str| line.split(',').nth(index).unwrap().parse().unwrap();
+        let values: Vec<f64> = plain_table().lines().skip(1).map(cell).collect();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<DoubleType>().write_batch(&values, None, None).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    writer.close().unwrap();
+    assert_planted(&folder.json("fit table.csv --gpu b200")["fits"][0]);
+}
+
+fn mixed_table() -> String {
+    let starts = [
+        "NVIDIA B200,flow,w4a8_mxfp4_mxfp8,5120,2304,1,balanced",
+        "NVIDIA B200,flow,w4a8_mxfp4_mxfp8,5120,2304,2,balanced",
+        "NVIDIA B200,flow,w4a8_mxfp4_mxfp8,5120,2304,1,power_law_1.2",
+        "NVIDIA B200,flow,int4_wo,5120,2304,1,balanced",
+        "NVIDIA B200,flow_cutlass,fp8_block,2688,1856,1,balanced",
+        "NVIDIA GB200,flow,bfloat16,7168,2048,1,balanced",
+    ];
+    format!("{MOE_HEADER}\n{}", starts.map(moe_lines).concat())
+}
+
+#[test]
+fn a_mixed_table_is_split_and_every_row_is_accounted_for() {
+    let folder = Folder::with("moe.csv", mixed_table());
+    let result = folder.json("fit moe.csv");
+    let [gated, ungated, too_fast] = items(&result["fits"]) else { panic!("{}", result["fits"]) };
+    assert_planted(gated);
+    assert_near(&ungated["tbps"], 2.0 * 2688.0 * 1856.0 / 4e6, 1e-3);
+    assert_eq!(too_fast["refused"], json!(["faster_than_peak", "fit_above_peak"]));
+    assert_eq!(result["left_out"]["precision `int4_wo`, which rstar does not know"], 39);
+    insta::assert_snapshot!(folder.text("fit moe.csv"));
+}
+
+#[test]
+fn filters_choose_curves_and_list_the_choices_when_none_is_left() {
+    let folder = Folder::with("moe.csv", mixed_table());
+    let cases = [
+        ("--precision fp8", json!(["2688x1856"])),
+        ("--kernel cutlass", json!(["2688x1856"])),
+        ("--kernel flow", json!(["5120x2304", "7168x2048"])),
+        ("--shape 5120x2304", json!(["5120x2304"])),
+        ("--model deepseek-v4.1-flash", json!(["5120x2304"])),
+        ("--gpu b200", json!(["5120x2304", "2688x1856"])),
+    ];
+    for (flags, shapes) in cases {
+        let result = folder.json(&format!("fit moe.csv {flags}"));
+        assert_eq!(items(&result["fits"]).iter().map(|fit| fit["shape"].clone()).collect::<Value>(), shapes, "{flags}");
+    }
+    folder.rejects("fit moe.csv --precision nvfp4", "--precision bf16, fp4-fp8, fp8");
+}
+
+#[test]
+fn a_gpu_outside_the_catalogue_gets_no_formula() {
+    let table = format!("{MOE_HEADER}\n{}", moe_lines("NVIDIA B200X,flow,w4a8_mxfp4_mxfp8,5120,2304,1,balanced"));
+    let result = fit(&table, "");
+    assert_planted(&result["fits"][0]);
+    assert_eq!(result["fits"][0]["r_star_formula"], Value::Null);
+    assert_near(&fit(&table, "--gpu b200")["fits"][0]["r_star_formula"], 149.4, 1e-3);
+}
+
+#[test]
+fn fused_and_dense_tables_count_their_rows_in_their_own_way() {
+    let fused = &fit(fused_table(), "")["fits"][0];
+    assert_planted(fused);
+    assert_eq!(fused["scope"], "fused");
+
+    let line = |power| format!("fp8,{},4096,4096,{}\n", 1 << power, 0.004 * (f64::from(1 << power) / 100.0).hypot(1.0));
+    let folder =
+        Folder::with("gemm.csv", format!("gemm_dtype,m,n,k,latency\n{}", (0..13).map(line).collect::<String>()));
+    assert_eq!(folder.json_with_exit("fit gemm.csv --gpu b200", 3)["fits"][0]["refused"], json!(["weights_fit_l2"]));
+    let dense = &folder.json("fit gemm.csv --gpu b200 --rotated")["fits"][0];
+    assert_near(&dense["r_star"], 100.0, 1e-3);
+    assert_near(&dense["tbps"], 4096.0 * 4096.0 / 4e6, 1e-3);
+    assert_eq!(json!([dense["apparent_only"], dense["ep_min"]]), json!([true, null]));
+}
+
+#[test]
+fn each_link_table_counts_the_bytes_that_leave_a_gpu() {
+    let time = |bytes: f64| 10.0 + bytes / 400e3;
+    let by_tokens = |line: &dyn Fn(f64) -> String| (0..14).map(|power| line(2f64.powi(power))).collect::<String>();
+    assert_planted_link(&fit(nccl_table(), "")["links"][1], 8);
+
+    let lines = by_tokens(&|tokens| {
+        let line = |(op, width): (&str, f64)| {
+            format!("alltoall_{op},fp8,{tokens},4096,8,256,4,balanced,{}\n", time(tokens * 3.0 * 4096.0 * width) / 1e3)
+        };
+        [("dispatch", 1.0), ("combine", 2.0), ("prepare", 0.0)].map(line).concat()
+    });
+    let header = "op_name,moe_dtype,num_tokens,hidden_size,topk,num_experts,moe_ep_size,distribution,latency";
+    let trtllm = fit(format!("{header}\n{lines}"), "");
+
+    let lines = by_tokens(&|tokens| {
+        format!("1,4096,{tokens},8,256,{},{}\n", time(tokens * 6.0 * 4240.0), time(tokens * 6.0 * 8192.0))
+    });
+    let table =
+        format!("node_num,hidden_size,num_token,num_topk,num_experts,dispatch_avg_t_us,combine_avg_t_us\n{lines}");
+    Folder::with("table", &table).rejects("fit table", "--gpus-per-node");
+    for result in [trtllm, fit(&table, "--gpu gb200"), fit(&table, "--gpus-per-node 4")] {
+        assert_eq!(items(&result["links"]).len(), 2);
+        items(&result["links"]).iter().for_each(|link| assert_planted_link(link, 4));
+    }
+}
+
+/// Four GPUs. `columns` and `cells` are what lies between the type and the time.
+fn nccl_log(title: &str, columns: &str, cells: &str) -> String {
+    let rank = |rank| format!("#  Rank  {rank} Group  0 Pid 7 on node device  {rank} [0000:1b:00] NVIDIA B200\n");
+    let line = |power| {
+        let size = 2f64.powi(power);
+        let time = 10.0 + 0.75 * size / 400e3;
+        let (algbw, busbw) = (size / time / 1e3, 0.75 * size / time / 1e3);
+        format!("{size} {} float {cells} {time:.2} {algbw:.2} {busbw:.2} 0 1.00 0.00 0.00 N/A\n", size / 16.0)
+    };
+    let (ranks, lines): (String, String) = ((0..4).map(rank).collect(), (10..30).map(line).collect());
+    let header = format!("# size count type {columns} time algbw busbw #wrong time algbw busbw #wrong");
+    format!(
+        "{title}\n# Using devices\n{ranks}node:7:7 [0] NCCL INFO Connected\n{header}\n{lines}# Avg bus bandwidth : 9\n"
+    )
+}
+
+#[test]
+fn nccl_tests_logs_are_read_in_both_layouts_and_only_for_an_all_to_all() {
+    let current = nccl_log("# Collective test starting: alltoall_perf", "redop root", "none -1");
+    let tagged = current.lines().map(|line| format!("[1,0]<stdout>:{line}\r\n")).collect();
+    for log in [nccl_log("#", "redop", ""), current.repeat(2), tagged, current.clone()] {
+        let result = fit(log, "");
+        assert_planted_link(&result["links"][0], 4);
+        assert_eq!(json!([items(&result["links"]).len(), result["links"][0]["device"]]), json!([1, "NVIDIA B200"]));
+    }
+    let others = [
+        (current.replace("alltoall_perf", "all_gather_perf"), "it ran all_gather_perf"),
+        (nccl_log("#", "redop root", "sum -1"), "it reduces with sum"),
+        (nccl_log("#", "redop root", "none 0"), "it has a root"),
+        (current.replace("Rank  3", "lost"), "on 3 GPUs"),
+        (current.replace(" 0 1.00", " 5 1.00"), "20 left out: wrong output"),
+    ];
+    others.into_iter().for_each(|(log, cause)| Folder::with("log", log).rejects("fit log", cause));
+}
+
+#[test]
+fn a_stored_result_fits_to_itself_and_is_not_replaced_unasked() {
+    let folder = Folder::with("moe.csv", mixed_table());
+    folder.write("links.csv", nccl_table());
+    let first = folder.json("fit moe.csv links.csv --out out");
+    assert_eq!(folder.json("fit out"), first);
+    folder.rejects("fit out --precision fp8 --out out", "--force");
+    assert_eq!(folder.json("fit out/result.json"), first);
+    folder.run("fit out --precision fp8 --out out --force", 0);
+    assert_eq!(items(&folder.json("fit out")["fits"]).len(), 1);
+}
