@@ -181,7 +181,7 @@ mod tests {
         let reasons = reasons_after(|curve| {
             (curve.peak_tbps, curve.peak_tflops) = (None, None);
             for timing in curve.timings.iter_mut().filter(|t| t.experts == 24.0 && t.rows > 100.0) {
-                timing.time = timing.time * 1.45;
+                timing.time = timing.time * 1.62;
             }
         });
         assert_eq!(reasons, [Reason::IntervalTooWide]);

@@ -122,16 +122,18 @@ impl LeastSquaresProblem<f64, Dyn, Dyn> for Problem<'_> {
 
     fn jacobian(&self) -> Option<DMatrix<f64>> {
         let shape = self.shape();
+        let (r_star_slope, p_slope) = (bounded(self.x[1], LN_R_STAR_BOUNDS).1, bounded(self.x[2], P_BOUNDS).1);
         let mut jacobian = DMatrix::zeros(self.timings.len(), self.x.len());
         for (mut row, timing) in jacobian.row_iter_mut().zip(self.timings) {
-            let time = shape.time(timing.rows, timing.experts);
-            let ln_knee = shape.knee(timing.rows).ln();
-            let experts_share = shape.w * (timing.experts * ln_knee.exp()) / time;
             let ln_ratio = (timing.rows / shape.r_star).ln();
-            let arithmetic_share = 1.0 / (1.0 + (-shape.p * ln_ratio).exp());
+            let power = (shape.p * ln_ratio).exp();
+            let ln_knee = power.ln_1p() / shape.p;
+            let experts_time = shape.w * (timing.experts * ln_knee.exp());
+            let time = shape.t0 + shape.g * timing.rows + experts_time;
+            let (experts_share, arithmetic_share) = (experts_time / time, power / (1.0 + power));
             row[0] = experts_share;
-            row[1] = -experts_share * arithmetic_share * bounded(self.x[1], LN_R_STAR_BOUNDS).1;
-            row[2] = experts_share * (arithmetic_share * ln_ratio - ln_knee) / shape.p * bounded(self.x[2], P_BOUNDS).1;
+            row[1] = -experts_share * arithmetic_share * r_star_slope;
+            row[2] = experts_share * (arithmetic_share * ln_ratio - ln_knee) / shape.p * p_slope;
             if self.x.len() > 3 {
                 row[3] = 2.0 * self.x[3] * (self.unit / time);
                 row[4] = 2.0 * self.x[4] * (self.unit / time) * timing.rows;
