@@ -13,6 +13,9 @@ use crate::record::link::{Link, LinkFit};
 use crate::record::result::Origin;
 use crate::spec::threshold::DECODE_TOKENS;
 
+/// Of the datasheet's bandwidth. Kernels that stream their weights reach 60 to 95%.
+const LOW_PLATEAU: f64 = 0.5;
+
 pub fn fit_tables(tables: Tables) -> ImportedResult {
     let curves: Vec<_> = tables.curves.iter().map(curve).collect();
     let fit = |(index, curve)| fit_curve(&tables.curves[index], curve, index);
@@ -59,7 +62,8 @@ fn fit_curve(imported: &ImportedCurve, curve: &Curve, index: usize) -> ImportedF
             peak.and_then(|peak| peak.threshold_with_fused_activations(*precision, model));
     }
     let swept = Swept::of(curve.usable().iter().map(|timing| (timing.rows, timing.experts)));
-    ImportedFit { fit, source: imported.source.clone(), shape: imported.shape(), curve: index, swept }
+    let low_plateau = fit.tbps.zip(curve.peak_tbps).is_some_and(|(own, peak)| own / peak < LOW_PLATEAU);
+    ImportedFit { fit, low_plateau, source: imported.source.clone(), shape: imported.shape(), curve: index, swept }
 }
 
 fn fit_link(transfers: &Transfers) -> Option<ImportedLink> {

@@ -35,6 +35,7 @@ pub struct Collector<'a> {
     pub selection: &'a Selection,
     file: String,
     rows: usize,
+    spellings: BTreeMap<(&'static str, String), String>,
     curves: BTreeMap<CurveKey, Points>,
     transfers: BTreeMap<Operation, Vec<(f64, Micros)>>,
     tables: Tables,
@@ -46,6 +47,7 @@ impl<'a> Collector<'a> {
             selection,
             file,
             rows: 0,
+            spellings: BTreeMap::new(),
             curves: BTreeMap::new(),
             transfers: BTreeMap::new(),
             tables: Tables::default(),
@@ -67,10 +69,21 @@ impl<'a> Collector<'a> {
         Source { file: self.file.clone(), device, version }
     }
 
-    pub fn source_of(&self, row: &Row) -> Source {
-        let version =
-            [row.text("framework"), row.text("version").filter(|version| version != "unknown")].into_iter().flatten();
-        self.source(row.text("device"), version.reduce(|framework, version| format!("{framework} {version}")))
+    pub fn source_of(&mut self, row: &Row) -> Source {
+        let version = self.label(row, "version").filter(|version| version != "unknown");
+        let parts = self.label(row, "framework").into_iter().chain(version);
+        let device = self.label(row, "device");
+        self.source(device, parts.reduce(|framework, version| format!("{framework} {version}")))
+    }
+
+    pub fn kernel_of(&mut self, row: &Row) -> String {
+        self.label(row, "kernel_source").or_else(|| self.label(row, "kernel")).unwrap_or_else(|| "unnamed".into())
+    }
+
+    /// A name as the file first spelled it, so that letter case does not split a curve.
+    fn label(&mut self, row: &Row, column: &'static str) -> Option<String> {
+        let text = row.text(column)?;
+        Some(self.spellings.entry((column, text.to_lowercase())).or_insert(text).clone())
     }
 
     /// A shard is one GPU's part of experts that tensor parallelism has split.

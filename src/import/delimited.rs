@@ -19,8 +19,7 @@ struct Header {
 }
 
 pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, InputError> {
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let Header { line: header_line, delimiter, columns } = find_header(&text);
+    let Header { line: header_line, delimiter, columns } = find_header(text);
     let layout = Layout::of(&columns)?;
     let body = text.splitn(header_line + 2, '\n').nth(header_line + 1).unwrap_or_default();
     let mark = decimal_mark(body, delimiter);
@@ -35,7 +34,7 @@ pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, Input
         {
             let (cells, wanted) = (record.len(), columns.len());
             let cause = format!(
-                "it has {cells} cells, and the header {wanted}; look for a decimal comma, a note or a row cut short"
+                "the header has {wanted} cells, and this row {cells}; look for a decimal comma, a note or a row cut short"
             );
             return Err(InputError(cause).within(place()));
         }
@@ -74,10 +73,13 @@ fn find_header(text: &str) -> Header {
     best.1
 }
 
-/// An empty row, a comment, or the header again where files were joined.
+/// An empty row, a comment, a Markdown fence, or the header again where files were joined.
 fn holds_no_data(record: &StringRecord, columns: &[String]) -> bool {
+    // A spreadsheet's `#DIV/0!` and `#N/A` are no comments.
+    let is_comment = |cell: &str| cell.starts_with('#') && (cell.contains(' ') || record.len() < columns.len());
     record.iter().all(str::is_empty)
-        || record[0].starts_with('#')
+        || is_comment(&record[0])
+        || record[0].starts_with("```")
         || record.iter().map(column_name).eq(columns.iter().map(String::as_str))
 }
 

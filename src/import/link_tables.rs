@@ -1,7 +1,7 @@
 //! Rows of NVIDIA's tables that time an all-to-all. Each layout counts its bytes in its own way.
 
 use super::collector::Collector;
-use super::moe_tables::{check_routing, kernel, precision};
+use super::moe_tables::{check_routing, precision};
 use super::table::{Rejection, Row, bad, left_out};
 use crate::record::imported::{Operation, Payload};
 use crate::spec::units::Micros;
@@ -27,7 +27,8 @@ pub fn nccl(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
     // The size counts elements, and the rank's own share among them.
     let bytes = row.positive("message_size")? * element_bytes * remote_share(gpus)?;
     let (source, payload) = (collector.source_of(row), Payload::default());
-    collector.add_transfer(Operation { source, kernel: kernel(row), payload, op, gpus }, bytes, row.latency()?);
+    let operation = Operation { source, kernel: collector.kernel_of(row), payload, op, gpus };
+    collector.add_transfer(operation, bytes, row.latency()?);
     Ok(())
 }
 
@@ -50,7 +51,8 @@ pub fn trtllm(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
     let experts = Some(row.size("num_experts")?);
     let payload = Payload { precision: Some(precision), hidden: Some(hidden), top_k: Some(top_k), experts };
     let source = collector.source_of(row);
-    collector.add_transfer(Operation { source, kernel: kernel(row), payload, op, gpus }, bytes, row.latency()?);
+    let operation = Operation { source, kernel: collector.kernel_of(row), payload, op, gpus };
+    collector.add_transfer(operation, bytes, row.latency()?);
     Ok(())
 }
 
@@ -75,7 +77,8 @@ pub fn deepep(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         ("combine", f64::from(hidden) * BF16_BYTES, row.positive("combine_avg_t_us")?),
     ];
     for (op, copy_bytes, time) in phases {
-        let operation = Operation { source: source.clone(), kernel: kernel(row), payload, op: op.into(), gpus };
+        let operation =
+            Operation { source: source.clone(), kernel: collector.kernel_of(row), payload, op: op.into(), gpus };
         collector.add_transfer(operation, copies * copy_bytes, Micros(time));
     }
     Ok(())

@@ -66,6 +66,7 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
     if text.contains('\0') {
         return Err(InputError("this is neither text nor Parquet; unpack it, or save it as CSV".into()));
     }
+    let text = &console::strip_ansi_codes(text).replace("\r\n", "\n").replace('\r', "\n");
     let read = if nccl_log::is_log(text) { nccl_log::read } else { delimited::read };
     let format = read(text, &mut collector)?;
     Ok(Content::Tables(collector.finish(format)))

@@ -36,7 +36,7 @@ pub fn plain(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         }
     };
     let Model { experts, top_k, hidden, intermediate, matrices, .. } = model;
-    let (kernel, dtype, scope) = (kernel(row), precision.to_string(), Scope::Unknown);
+    let (kernel, dtype, scope) = (collector.kernel_of(row), precision.to_string(), Scope::Unknown);
     let key = CurveKey { source, kernel, precision, dtype, scope, hidden, intermediate, matrices, experts, top_k };
     collector.add_point(key, point, false);
     Ok(())
@@ -65,7 +65,7 @@ pub fn moe(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         experts: f64::from(experts) / f64::from(row.size("moe_ep_size")?) / f64::from(shards),
         time_us: row.latency()?,
     };
-    let (source, kernel) = (collector.source_of(row), kernel(row));
+    let (source, kernel) = (collector.source_of(row), collector.kernel_of(row));
     let matrices = match &collector.selection.model {
         Some(model) if (model.hidden, model.intermediate) == (hidden, intermediate) => model.matrices,
         _ if kernel.contains("nongated") || UNGATED_SHAPES.contains(&(hidden, intermediate)) => 2,
@@ -81,7 +81,7 @@ pub fn gemm(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
     let dtype = row.word("gemm_dtype")?;
     let key = CurveKey {
         source: collector.source_of(row),
-        kernel: kernel(row),
+        kernel: collector.kernel_of(row),
         precision: precision(&dtype)?,
         dtype,
         scope: Scope::Gemm,
@@ -94,10 +94,6 @@ pub fn gemm(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
     let point = ImportedPoint { rows_per_expert: row.number("m")?, experts: 1.0, time_us: row.latency()? };
     collector.add_point(key, point, false);
     Ok(())
-}
-
-pub fn kernel(row: &Row) -> String {
-    row.text("kernel_source").or_else(|| row.text("kernel")).unwrap_or_else(|| "unnamed".into())
 }
 
 pub fn check_routing(row: &Row) -> Result<(), Rejection> {

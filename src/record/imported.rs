@@ -35,6 +35,8 @@ pub struct ImportedFit {
     /// The position of its points in `curves`.
     pub curve: usize,
     pub swept: Option<Swept>,
+    /// The plateau is so far below the peak that it is overhead or padding, and not weight reads.
+    pub low_plateau: bool,
 }
 
 /// The least and the most that a fit has seen.

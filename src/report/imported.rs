@@ -55,7 +55,7 @@ fn shape(curve: &ImportedCurve) -> String {
     }
 }
 
-fn one_curve(ImportedFit { fit, .. }: &ImportedFit, curve: &ImportedCurve) -> Vec<String> {
+fn one_curve(ImportedFit { fit, low_plateau, .. }: &ImportedFit, curve: &ImportedCurve) -> Vec<String> {
     let scope = match curve.scope {
         Scope::Gemm => "one dense GEMM",
         Scope::Layer => "a whole MoE layer on one GPU, without communication",
@@ -67,9 +67,12 @@ fn one_curve(ImportedFit { fit, .. }: &ImportedFit, curve: &ImportedCurve) -> Ve
     let mut threshold = vec![format!("Threshold for {scope}:\n{}", summary(fit))];
     threshold.extend(fit.refused.iter().map(|&reason| format!("No r* ({reason}): {}.", explanation(reason))));
     threshold.extend((fit.apparent_only && fit.r_star.is_some()).then(|| format!("This knee is only {APPARENT}")));
+    threshold.extend(low_plateau.then(|| LOW_PLATEAU.into()));
     [Some(heading), details(fit), Some(threshold.join("\n"))].into_iter().flatten().collect()
 }
 
+const LOW_PLATEAU: &str =
+    "A low plateau, under half the peak bandwidth, is overhead or padding; its knee is not where weight reads end.";
 const APPARENT: &str = "apparent: with one expert count, a fixed cost reads as low bandwidth.";
 
 fn details(fit: &Fit) -> Option<String> {
@@ -99,16 +102,9 @@ fn many_curves(result: &ImportedResult, most_refused: usize) -> Vec<String> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for entry in fitted.iter().chain(refused.iter().filter(|_| lists_refused)) {
         let curve = &result.tables.curves[entry.curve];
-        groups.entry((&curve.source, &curve.kernel, &curve.dtype)).or_default().push((&entry.fit, curve));
+        groups.entry((&curve.source, &curve.kernel, &curve.dtype)).or_default().push(*entry);
     }
-    let section = |((source, kernel, dtype), entries): ((&Source, &String, &String), Vec<(&Fit, &ImportedCurve)>)| {
-        let formula = entries[0].0.r_star_formula.map(|r_star| format!("; formula r* {}", rounded(r_star)));
-        let file = if result.tables.files.len() > 1 { format!(" ({})", source.file) } else { String::new() };
-        let header = ["shape, top k of N", "r*", "interval", "TB/s", "TFLOP/s", "fixed µs", ""].map(String::from);
-        let lines = [header.to_vec()].into_iter().chain(entries.iter().map(|(fit, curve)| curve_line(fit, curve)));
-        format!("{}, {kernel}, {dtype}{}{file}\n{}", origin(source), formula.unwrap_or_default(), text_table(lines))
-    };
-    let mut sections: Vec<_> = groups.into_iter().map(section).collect();
+    let mut sections: Vec<_> = groups.into_values().map(|entries| kernel_section(result, &entries)).collect();
 
     let hint = if lists_refused { "" } else { "; --all lists the others" };
     let mut lines = vec![format!("{} of {} curves give an r*{hint}.", fitted.len(), result.fits.len())];
@@ -118,13 +114,26 @@ fn many_curves(result: &ImportedResult, most_refused: usize) -> Vec<String> {
     }
     lines.extend(reasons.into_iter().map(|(reason, (curves, text))| format!("  {curves} × {reason}: {text}.")));
     lines.extend(fitted.iter().any(|entry| entry.fit.apparent_only).then(|| format!("Some knees are only {APPARENT}")));
+    lines.extend(fitted.iter().any(|entry| entry.low_plateau).then(|| LOW_PLATEAU.into()));
     lines.push("A slower kernel has a lower r*, so read it with its rates.".into());
     lines.push("--precision, --kernel, --shape and --model choose curves; a single one is shown in full.".into());
     sections.push(lines.join("\n"));
     sections
 }
 
-fn curve_line(fit: &Fit, curve: &ImportedCurve) -> Vec<String> {
+/// `entries` share their source, kernel and precision, and are never empty.
+fn kernel_section(result: &ImportedResult, entries: &[&ImportedFit]) -> String {
+    let curves = &result.tables.curves;
+    let ImportedCurve { source, kernel, dtype, .. } = &curves[entries[0].curve];
+    let formula = entries[0].fit.r_star_formula.map(|r_star| format!("; formula r* {}", rounded(r_star)));
+    let file = if result.tables.files.len() > 1 { format!(" ({})", source.file) } else { String::new() };
+    let header = ["shape, top k of N", "r*", "interval", "TB/s", "TFLOP/s", "fixed µs", ""].map(String::from);
+    let lines =
+        [header.to_vec()].into_iter().chain(entries.iter().map(|entry| curve_line(entry, &curves[entry.curve])));
+    format!("{}, {kernel}, {dtype}{}{file}\n{}", origin(source), formula.unwrap_or_default(), text_table(lines))
+}
+
+fn curve_line(ImportedFit { fit, low_plateau, .. }: &ImportedFit, curve: &ImportedCurve) -> Vec<String> {
     let figures = [
         fit.r_star.map(rounded),
         fit.interval.map(|(low, high)| format!("{} to {}", rounded(low), rounded(high))),
@@ -132,7 +141,8 @@ fn curve_line(fit: &Fit, curve: &ImportedCurve) -> Vec<String> {
         fit.tflops.map(|tflops| rounded(tflops.0)),
         fit.t0_us.filter(|_| !fit.apparent_only).map(|t0| format!("{:.1}", t0.0)),
     ];
-    let remark = if fit.r_star.is_some() && fit.apparent_only { "apparent".into() } else { list(&fit.refused) };
+    let doubts = [fit.apparent_only.then_some("apparent"), low_plateau.then_some("low plateau")];
+    let remark = if fit.r_star.is_some() { list(doubts.into_iter().flatten()) } else { list(&fit.refused) };
     [shape(curve)].into_iter().chain(figures.map(|figure| figure.unwrap_or("-".into()))).chain([remark]).collect()
 }
 

@@ -134,7 +134,8 @@ fn basis(times: &Times) -> String {
     }
 }
 
-/// Breaks at spaces, and indents the lines after the first.
+/// Breaks at spaces, but not before a unit, and indents the lines after the first.
 fn folded(text: &str) -> String {
-    textwrap::fill(text, textwrap::Options::new(WIDTH).subsequent_indent("  ").word_splitter(NoHyphenation))
+    let options = textwrap::Options::new(WIDTH).subsequent_indent("  ").word_splitter(NoHyphenation);
+    textwrap::fill(&text.replace(" µs", "\u{a0}µs"), options).replace('\u{a0}', " ")
 }

@@ -57,6 +57,7 @@ fn spreadsheet_dialects_give_the_same_points() {
         format!("\u{feff}{}", table.replace('\n', "\r\n")),
         table.replace('\n', "\r"),
         table.replace(',', "\t"),
+        format!("```csv\n\x1b[1m{table}\x1b[0m```\n"),
         table.replace(',', ";").replace('.', ","),
         table.replace(',', " , ").replace("rows_per_expert", "Rows per expert").replace("time_us", "Time (µs)"),
         format!("Timings, by experts\n\n{}# the end\n", table.replace('\n', "\n,,\n\n")),
@@ -77,7 +78,7 @@ fn what_is_unclear_is_rejected_with_its_line() {
     let cases = [
         (format!("{header}\n1,24,9\n\n\"1,024\",24,9\n"), "line 4: `rows_per_expert` is `1,024`"),
         (format!("{}\n1.024;24;9,5\n", header.replace(',', ";")), "decimals or thousands"),
-        (format!("{header}\n1,24,9,5\n"), "line 2: it has 4 cells"),
+        (format!("{header}\n1,24,9,5\n"), "line 2: the header has 3 cells, and this row 4"),
         (format!("{header}\n1,24\n"), "cut short"),
         (format!("{header}\n1,24,9 ms\n"), "without a unit"),
         (format!("{header}\n1,24,-9\n"), "must be from 0"),
@@ -87,6 +88,7 @@ fn what_is_unclear_is_rejected_with_its_line() {
         ("a,b\n1,2\n".into(), "no columns that rstar knows"),
         ("PAR1 and no more".into(), "cannot read it as Parquet"),
         ("{\"schema\": 1, \"orig".into(), "not a whole result.json"),
+        (format!("{header}\n#DIV/0!,24,9\n"), "`#DIV/0!`"),
         (String::new(), "empty"),
     ];
     for (content, cause) in cases {
@@ -127,10 +129,18 @@ fn mixed_table() -> String {
 
 #[test]
 fn a_mixed_table_is_split_and_every_row_is_accounted_for() {
-    let folder = Folder::with("moe.csv", mixed_table());
+    let folder = Folder::with(
+        "moe.csv",
+        mixed_table().replacen("B200,flow_cutlass", "b200,FLOW_cutlass", 40).replacen(
+            "b200,FLOW_cutlass",
+            "B200,flow_cutlass",
+            9,
+        ),
+    );
     let result = folder.json("fit moe.csv");
     let [gated, ungated, too_fast] = items(&result["fits"]) else { panic!("{}", result["fits"]) };
     assert_planted(gated);
+    assert_eq!(json!([gated["low_plateau"], ungated["low_plateau"]]), json!([false, true]));
     assert_near(&ungated["tbps"], 2.0 * 2688.0 * 1856.0 / 4e6, 1e-3);
     assert_eq!(too_fast["refused"], json!(["faster_than_peak", "fit_above_peak"]));
     assert_eq!(result["left_out"]["precision `int4_wo`, which rstar does not know"], 39);
@@ -227,7 +237,7 @@ fn nccl_log(title: &str, columns: &str, cells: &str) -> String {
 fn nccl_tests_logs_are_read_in_both_layouts_and_only_for_an_all_to_all() {
     let current = nccl_log("# Collective test starting: alltoall_perf", "redop root", "none -1");
     let tagged = current.lines().map(|line| format!("[1,0]<stdout>:{line}\r\n")).collect();
-    for log in [nccl_log("#", "redop", ""), current.repeat(2), tagged, current.clone()] {
+    for log in [nccl_log("#", "redop", ""), current.repeat(2), tagged, current.replace('\n', "\r")] {
         let result = fit(log, "");
         assert_planted_link(&result["links"][0], 4);
         assert_eq!(json!([items(&result["links"]).len(), result["links"][0]["device"]]), json!([1, "NVIDIA B200"]));

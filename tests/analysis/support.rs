@@ -59,7 +59,7 @@ pub fn with_reference_data(test: &str) -> Option<Folder> {
     let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data");
     if !data.is_dir() {
         // Written directly, because the harness hides what a passing test prints.
-        writeln!(std::io::stderr(), "skipped: {test}, since {} is absent", data.display()).unwrap();
+        _ = writeln!(std::io::stderr(), "skipped: {test}, since {} is absent", data.display());
         return None;
     }
     let folder = Folder::new();
