@@ -1,13 +1,14 @@
 //! The machine to emulate, read from the `RSTAR_EMULATOR_*` variables that `scripts/emulate` sets.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::error::{Result, ensure, error};
+use crate::ptx::instruction::Element;
 
 pub const L2_BYTES: u64 = 4 << 20;
-/// The shared memory of one block, with and without opting in.
-pub const SHARED_BYTES_OPT_IN: u32 = 227 << 10;
+/// The shared memory of one block, unless it opts in to more.
 pub const SHARED_BYTES_DEFAULT: u32 = 48 << 10;
 /// Narrow, so that a slow planted bandwidth still gives a memory clock of many digits.
 pub const BUS_WIDTH_BITS: u32 = 64;
@@ -16,6 +17,7 @@ pub const BUS_WIDTH_BITS: u32 = 64;
 pub enum Model {
     B200,
     H100,
+    A100,
 }
 
 impl Model {
@@ -24,13 +26,30 @@ impl Model {
         match self {
             Self::B200 => 100,
             Self::H100 => 90,
+            Self::A100 => 80,
         }
     }
 
-    fn fp8_flops_per_sm_cycle(self) -> f64 {
+    /// The most shared memory that one block can opt in to.
+    pub fn shared_bytes_opt_in(self) -> u32 {
+        match self {
+            Self::B200 | Self::H100 => 227 << 10,
+            Self::A100 => 163 << 10,
+        }
+    }
+
+    /// The time of an operation on these elements, over that of one at the planted rate.
+    pub(crate) fn relative_cost(self, element: Element) -> f64 {
+        let planted = if self == Self::A100 { Element::Bf16 } else { Element::E4m3 };
+        planted.depth() as f64 / element.depth() as f64
+    }
+
+    /// In the format of the planted rate.
+    fn flops_per_sm_cycle(self) -> f64 {
         match self {
             Self::B200 => 16384.0,
             Self::H100 => 8192.0,
+            Self::A100 => 2048.0,
         }
     }
 }
@@ -74,6 +93,9 @@ pub enum KernelFault {
     Crash,
     Hang,
     ReplayCrash,
+    /// The index of an mbarrier wait, in the order of the PTX.
+    SkipWait(usize),
+    ShortCount,
 }
 
 #[derive(Clone, Debug)]
@@ -97,6 +119,8 @@ pub struct Config {
     pub driver_version: u32,
     pub order: Order,
     pub faults: Vec<Fault>,
+    /// The file to which each interpreted launch appends a line.
+    pub log: Option<PathBuf>,
 }
 
 impl Config {
@@ -105,6 +129,7 @@ impl Config {
         let (name, flops_per_second) = match model {
             Model::B200 => ("NVIDIA B200", 1.5e12),
             Model::H100 => ("NVIDIA H100 80GB HBM3", 0.96e12),
+            Model::A100 => ("NVIDIA A100-SXM4-80GB", 0.4e12),
         };
         Self {
             model,
@@ -123,6 +148,7 @@ impl Config {
             driver_version: 13000,
             order: Order::CopiesFirst,
             faults: Vec::new(),
+            log: None,
         }
     }
 
@@ -146,6 +172,7 @@ impl Config {
             driver_version: setting("DRIVER")?.unwrap_or(defaults.driver_version),
             order: setting("ORDER")?.unwrap_or(defaults.order),
             faults: faults.lines().map(|fault| parse("FAULTS", fault)).collect::<Result<_>>()?,
+            log: setting("LOG")?,
         };
         let rates = [config.bytes_per_second, config.flops_per_second, config.link_bytes_per_second, config.sms.into()];
         ensure!(rates.iter().all(|rate| *rate > 0.0), InvalidValue, "the rates and the SM count must be positive");
@@ -168,7 +195,7 @@ impl Config {
 
     /// The SM clock at which the tensor cores' peak is the planted rate.
     pub fn sm_hertz(&self) -> f64 {
-        self.flops_per_second / (f64::from(self.sms) * self.model.fp8_flops_per_sm_cycle())
+        self.flops_per_second / (f64::from(self.sms) * self.model.flops_per_sm_cycle())
     }
 
     /// The memory clock at which the bus, with two transfers a cycle, carries the planted bandwidth.
@@ -203,6 +230,7 @@ impl FromStr for Model {
         match text {
             "b200" => Ok(Self::B200),
             "h100" => Ok(Self::H100),
+            "a100" => Ok(Self::A100),
             _ => Err(UnknownName),
         }
     }
@@ -225,15 +253,20 @@ impl FromStr for Fault {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
-        let gpu = |index: &str| index.parse().map_err(|_| UnknownName);
+        let number = |digits: &str| digits.parse().map_err(|_| UnknownName);
         Ok(match (text, text.split_once('=')) {
             (_, Some(("wrong-output", entry))) => Self::Kernel(KernelFault::WrongOutput, entry.into()),
             (_, Some(("crash", entry))) => Self::Kernel(KernelFault::Crash, entry.into()),
             (_, Some(("hang", entry))) => Self::Kernel(KernelFault::Hang, entry.into()),
             (_, Some(("replay-crash", entry))) => Self::Kernel(KernelFault::ReplayCrash, entry.into()),
-            (_, Some(("lost-writes", index))) => Self::LostWrites(gpu(index)?),
-            (_, Some(("dies", index))) => Self::Dies(gpu(index)?),
-            (_, Some(("slow", index))) => Self::Slow(gpu(index)?),
+            (_, Some(("short-count", entry))) => Self::Kernel(KernelFault::ShortCount, entry.into()),
+            (_, Some(("skip-wait", place))) => {
+                let (entry, site) = place.rsplit_once(':').ok_or(UnknownName)?;
+                Self::Kernel(KernelFault::SkipWait(number(site)?), entry.into())
+            }
+            (_, Some(("lost-writes", index))) => Self::LostWrites(number(index)?),
+            (_, Some(("dies", index))) => Self::Dies(number(index)?),
+            (_, Some(("slow", index))) => Self::Slow(number(index)?),
             ("no-peer-access", _) => Self::NoPeerAccess,
             ("no-imex", _) => Self::NoImex,
             ("missing-fence", _) => Self::MissingFence,

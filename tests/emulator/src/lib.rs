@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda.so`, `libnvidia-ml.so.1` and `libnccl.so.2` that runs PTX on the CPU, against a virtual clock.
+//! A stand-in for the CUDA driver, NVML, NCCL and cuBLASLt that runs PTX on the CPU, against a virtual clock.
 //!
 //! Each layer uses only those below it:
 //!
@@ -7,7 +7,7 @@
 //! | [`abi`] | The exported C functions: pointers in, status codes out |
 //! | [`driver`] | A context: modules, streams, events, graphs, and the driver's argument checks |
 //! | `nccl` | Teams of ranks, and the messages between their processes |
-//! | `gpu` | What work costs: the L2 cache, the clock, and the reuse of counted launches |
+//! | `gpu` | What work costs: the L2 cache, the clock, the reuse of counted launches, and cuBLASLt's product |
 //! | `sm` | The interpreter: warps, barriers, tensor copies and tensor cores |
 //! | `ptx`, `memory`, [`tensor_map`] | What the interpreter reads: decoded kernels, device memory, descriptors |
 //!

@@ -1,9 +1,10 @@
 //! Tensor maps: the checks of `cuTensorMapEncodeTiled`, and the emulator's own encoding of the opaque result.
 
 use crate::config::{Config, Model};
-use crate::error::{Result, ensure, error, unsupported};
+use crate::error::{Result, Status, ensure, error, unsupported};
 
 pub const ENCODED_BYTES: usize = 128;
+pub const ALIGNMENT: usize = 64;
 pub const MAX_RANK: usize = 5;
 
 /// Drivers up to CUDA 13.1 wrongly set this bit of the second word for small tensors, and hosts clear it.
@@ -13,8 +14,25 @@ const SMALL_TENSOR_BYTES: u64 = 128 << 10;
 const LAST_DRIVER_WITH_BUG: u32 = 13010;
 const MAGIC: u64 = u64::from_le_bytes(*b"rstarTMA");
 
-/// The bits of each `CUtensorMapDataType`, in global memory.
-const ELEMENT_BITS: [u32; 16] = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6];
+/// The name of each `CUtensorMapDataType`, and its bits in global memory.
+const DATA_TYPES: [(&str, u64); 16] = [
+    ("UINT8", 8),
+    ("UINT16", 16),
+    ("UINT32", 32),
+    ("INT32", 32),
+    ("UINT64", 64),
+    ("INT64", 64),
+    ("FLOAT16", 16),
+    ("FLOAT32", 32),
+    ("FLOAT64", 64),
+    ("BFLOAT16", 16),
+    ("FLOAT32_FTZ", 32),
+    ("TFLOAT32", 32),
+    ("TFLOAT32_FTZ", 32),
+    ("16U4_ALIGN8B", 4),
+    ("16U4_ALIGN16B", 4),
+    ("16U6_ALIGN16B", 6),
+];
 const FLOAT_TYPES: std::ops::RangeInclusive<u32> = 6..=12;
 /// These types alter values in flight.
 const ROUNDING_TYPES: std::ops::RangeInclusive<u32> = 10..=12;
@@ -47,6 +65,7 @@ pub(crate) struct TensorMap {
     pub sizes: [u64; MAX_RANK],
     pub strides: [u64; MAX_RANK - 1],
     pub box_sizes: [u64; MAX_RANK],
+    pub type_name: &'static str,
     pub element_bits: u64,
     /// Whether each 8 bytes of 4-bit values are followed by a gap of 8 in shared memory.
     pub padded: bool,
@@ -56,6 +75,7 @@ pub(crate) struct TensorMap {
 
 impl TiledArguments<'_> {
     pub fn encode(&self, config: &Config) -> Result<[u8; ENCODED_BYTES]> {
+        ensure!(config.model != Model::A100, Status::NotSupported);
         self.check(config.model).and_then(|()| self.check_emulated()).map_err(|error| error.within("tensor map"))?;
 
         let mut words = [0; ENCODED_BYTES / 8];
@@ -73,7 +93,7 @@ impl TiledArguments<'_> {
     }
 
     fn element_bits(&self) -> u64 {
-        ELEMENT_BITS[self.data_type as usize].into()
+        DATA_TYPES[self.data_type as usize].1
     }
 
     /// The bytes of one row of the box, in shared memory.
@@ -183,13 +203,15 @@ impl TensorMap {
             bits => return Err(unsupported!("a tensor map whose second word is {bits:#x}")),
         }
         let [rank, data_type, swizzle, ..] = word(3).to_le_bytes();
+        let (type_name, element_bits) = DATA_TYPES[usize::from(data_type)];
         Ok(Self {
             address: word(0),
             rank: rank.into(),
             sizes: std::array::from_fn(|dimension| word(4 + dimension).max(1)),
             strides: std::array::from_fn(|dimension| word(9 + dimension)),
             box_sizes: std::array::from_fn(|dimension| (word(13) >> (8 * dimension) & 0xff) + 1),
-            element_bits: ELEMENT_BITS[usize::from(data_type)].into(),
+            type_name,
+            element_bits,
             padded: u32::from(data_type) == U4_PADDED,
             swizzle_bits: swizzle.into(),
         })

@@ -86,6 +86,30 @@ fn a_replay_that_only_moves_pointers_and_data_is_charged_but_not_run() {
 }
 
 #[test]
+fn a_grid_stride_read_of_varied_data_is_counted_once_for_a_whole_pool() {
+    const WINDOW_BYTES: u64 = 1 << 20;
+    const WINDOWS: u64 = 12;
+    let body = format!(
+        "mov.u32 %r4, %ctaid.x; mad.lo.s32 %r4, %r4, 256, %t; mul.wide.u32 %d0, %r4, 16; mov.u32 %r5, 0;
+        again: add.u64 %d1, %b, %d0; ld.global.nc.L1::no_allocate.v4.u32 {{%r0, %r1, %r2, %r3}}, [%d1];
+        xor.b32 %r5, %r5, %r0; add.u64 %d0, %d0, 16384; setp.lt.u64 %p0, %d0, {WINDOW_BYTES}; @%p0 bra again;
+        st.global.u32 [%own], %r5;"
+    );
+    let mut rig = Rig::with(Config { bytes_per_second: 1e11, ..Config::new(Model::B200) });
+    let data: Vec<_> = (0..(WINDOWS * WINDOW_BYTES / 4) as u32).flat_map(u32::to_le_bytes).collect();
+    let (function, pool, sums) = (rig.function(&body), rig.upload(&data), rig.allocate(1024));
+    rig.launch(function, shape(4, 256), [sums, pool]).unwrap();
+    rig.context.copy_to_device(sums, &[0xff; 1024], None).unwrap();
+    let graph = rig.graph(|rig| {
+        (0..WINDOWS)
+            .for_each(|window| rig.launch(function, shape(4, 256), [sums, pool + window * WINDOW_BYTES]).unwrap());
+    });
+    rig.time_replay(graph);
+    assert_near(rig.time_replay(graph), WINDOWS as f64 * (2.0 + WINDOW_BYTES as f64 / 1e5));
+    assert_eq!(rig.words(sums, 256), [u32::MAX; 256]);
+}
+
+#[test]
 fn a_replay_with_atomics_runs_every_time() {
     let mut rig = Rig::new();
     let (function, counter) = (rig.function("red.global.add.u32 [%a], 1;"), rig.upload(&[0; 4]));

@@ -23,7 +23,9 @@ fn the_command_gets_the_settings_and_the_libraries_and_gives_the_exit_code() {
 #[test]
 fn bad_usage_exits_with_2_and_names_the_cause() {
     for (arguments, named) in [
-        (&["--gpu", "a100", "--", "true"][..], "a100"),
+        (&["--gpu", "v100", "--", "true"][..], "v100"),
+        (&["--log", "/", "--", "true"], "cannot append"),
+        (&["--fault", "skip-wait=gemm", "--", "true"], "skip-wait=gemm"),
         (&["--fault", "gremlins", "--", "true"], "gremlins"),
         (&["--fault", "crash=", "--", "true"], "crash="),
         (&["--gbps", "0.0", "--", "true"], "zero"),
@@ -42,8 +44,8 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
 fn every_fault_in_the_help_is_known_to_the_script_and_to_the_library() {
     let help = String::from_utf8(emulate(&["--help"]).stdout).unwrap();
     let list = help.split_once("may be repeated:").unwrap().1.split_once("TEXT picks").unwrap().0;
-    let faults: Vec<_> = list.split(',').map(|fault| fault.trim().replace("=N", "=2")).collect();
-    assert_eq!(faults.len(), 19);
+    let faults: Vec<_> = list.split(',').map(|fault| fault.trim().replace("=N", "=2").replace(":N", ":2")).collect();
+    assert_eq!(faults.len(), 21);
     for fault in faults {
         assert!(fault.parse::<rstar_emulator::config::Fault>().is_ok(), "{fault}");
         assert!(emulate(&["--fault", &fault, "--", "true"]).status.success(), "{fault}");
@@ -55,4 +57,11 @@ fn nccl_is_linked_under_its_versioned_name_unless_it_is_left_out() {
     let list = r#"ls "${LD_LIBRARY_PATH%%:*}" | grep nccl"#;
     assert_eq!(emulate(&["--", "sh", "-c", list]).stdout, b"libnccl.so.2\n");
     assert_eq!(emulate(&["--nccl", "none", "--", "sh", "-c", list]).stdout, b"");
+}
+
+#[test]
+fn cublaslt_is_linked_only_on_request() {
+    let list = r#"ls "${LD_LIBRARY_PATH%%:*}" | grep cublas"#;
+    assert_eq!(emulate(&["--cublaslt", "--", "sh", "-c", list]).stdout, b"libcublasLt.so.13\n");
+    assert_eq!(emulate(&["--", "sh", "-c", list]).stdout, b"");
 }

@@ -1,11 +1,12 @@
-//! The C functions of the CUDA driver, NVML and NCCL, under their exported names.
+//! The C functions of the CUDA driver, NVML, NCCL and cuBLASLt, under their exported names.
 //!
 //! # Safety
 //!
-//! Each function has the contract that `cuda.h`, `nvml.h` or `nccl.h` gives it: a pointer is null, or valid for what it names.
+//! Each function has the contract that its header gives it: a pointer is null, or valid for what it names.
 
 #![expect(clippy::missing_safety_doc, reason = "all of the functions share the contract above")]
 
+pub mod cublaslt;
 pub mod device;
 pub mod launch;
 pub mod memory;

@@ -95,6 +95,7 @@ fn power_limit_milliwatts(config: &Config) -> c_uint {
     match config.model {
         Model::B200 => 1_000_000,
         Model::H100 => 700_000,
+        Model::A100 => 400_000,
     }
 }
 

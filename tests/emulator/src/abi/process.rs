@@ -146,6 +146,6 @@ mod tests {
         assert_eq!(visible_indices(None, 3), [0, 1, 2]);
         assert_eq!(visible_indices(Some("2,0"), 3), [2, 0]);
         assert_eq!(visible_indices(Some("1,7,0"), 3), [1]);
-        assert_eq!(visible_indices(Some(""), 3), []);
+        assert!(visible_indices(Some(""), 3).is_empty());
     }
 }

@@ -1,17 +1,14 @@
 //! Work runs as it is submitted, unless an exchange before it waits for another rank. Then it joins the backlog.
 
-use std::sync::Arc;
-
 use super::graph::Work;
 use super::{Context, Handle};
 use crate::error::{Result, Status, ensure};
 use crate::nccl::Exchange;
-use crate::sm::Launch;
 
 pub enum Step {
     Run(Work),
-    /// A launch in a graph.
-    Replay(Arc<Launch>),
+    /// Work in a graph.
+    Replay(Work),
     Record(Handle),
     Upload {
         to: u64,
@@ -59,9 +56,9 @@ impl Context {
                 self.gpu.clock.submit();
                 return work.run(&mut self.gpu);
             }
-            Step::Replay(launch) => {
+            Step::Replay(work) => {
                 self.gpu.clock.submit();
-                self.gpu.replay(launch, &mut None)?;
+                return work.replay(&mut self.gpu, &mut None);
             }
             Step::Record(event) => self.reach_event(*event),
             Step::Upload { to, bytes } => self.upload(*to, bytes)?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::backlog::Step;
 use super::{Context, Handle};
 use crate::error::Result;
-use crate::gpu::{Cost, Gpu};
+use crate::gpu::{Cost, Gpu, Matmul};
 use crate::nccl::Exchange;
 use crate::sm::Launch;
 
@@ -14,6 +14,7 @@ use crate::sm::Launch;
 #[derive(Clone)]
 pub enum Work {
     Launch(Arc<Launch>),
+    Matmul(Arc<Matmul>),
     Copy { to: u64, from: u64, len: usize },
     Fill { to: u64, len: usize, value: u8 },
     Exchange(Exchange),
@@ -25,6 +26,7 @@ impl Work {
         let outcome = match *self {
             Self::Exchange(ref mut exchange) => return exchange.advance(gpu),
             Self::Launch(ref launch) => gpu.launch(launch),
+            Self::Matmul(ref matmul) => gpu.matmul(matmul),
             Self::Copy { to, from, len } => {
                 gpu.memory.copy(to, from, len).map(|()| gpu.charge_transfer(Some(from), Some(to), len))
             }
@@ -33,6 +35,15 @@ impl Work {
             }
         };
         outcome.map(|()| true)
+    }
+
+    /// The same as part of a graph, where a launch or a product may only be charged.
+    pub fn replay(&mut self, gpu: &mut Gpu, known: &mut Option<Cost>) -> Result<bool> {
+        match self {
+            Self::Launch(launch) => gpu.replay(launch, known).map(|()| true),
+            Self::Matmul(matmul) => gpu.charge_matmul(matmul).map(|()| true),
+            other => other.run(gpu),
+        }
     }
 }
 
@@ -50,18 +61,11 @@ impl Executable {
     /// The quick way, for when nothing has to wait for another rank.
     fn replay(&mut self, gpu: &mut Gpu) -> Result<()> {
         gpu.clock.submit();
-        self.nodes.iter_mut().try_for_each(|(work, cost)| match work {
-            Work::Launch(launch) => gpu.replay(launch, cost),
-            other => other.run(gpu).map(drop),
-        })
+        self.nodes.iter_mut().try_for_each(|(work, cost)| work.replay(gpu, cost).map(drop))
     }
 
     fn steps(&self) -> Vec<Step> {
-        let step = |(work, _): &(Work, _)| match work {
-            Work::Launch(launch) => Step::Replay(Arc::clone(launch)),
-            other => Step::Run(other.clone()),
-        };
-        self.nodes.iter().map(step).collect()
+        self.nodes.iter().map(|(work, _)| Step::Replay(work.clone())).collect()
     }
 }
 
@@ -70,6 +74,7 @@ impl Context {
         let work = self.graphs.get(graph)?;
         let entries = work.iter().filter_map(|work| match work {
             Work::Launch(launch) => Some(launch.kernel.name.clone()),
+            Work::Matmul(_) => Some(Matmul::ENTRY.into()),
             _ => None,
         });
         let nodes = work.iter().map(|work| (work.clone(), None)).collect();

@@ -3,7 +3,7 @@
 use object::read::elf::{ElfFile64, FileHeader};
 use object::{LittleEndian, Object, ObjectSection};
 
-use crate::config::Config;
+use crate::config::{Config, Model};
 use crate::error::{Result, Status, ensure, error, unsupported};
 use crate::ptx::{self, Header, Kernel, Portability};
 
@@ -47,6 +47,7 @@ fn load_cubin(image: &[u8], config: &Config) -> Result<Vec<Kernel>> {
     let header = Header { architecture: architecture(cubin.elf_header()), portability, ..of_source };
     ensure!(suits_gpu(header, config), Status::NoBinaryForGpu);
     ensure!(suits_driver(header, config), Status::InvalidImage);
+    ensure!(config.model != Model::A100, unsupported!("a cubin for the A100"));
     ptx::parse_kernels(&source)
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::graph::Work;
 use super::{Context, Handle, image};
-use crate::config::{Fault, SHARED_BYTES_DEFAULT, SHARED_BYTES_OPT_IN};
+use crate::config::{Model, SHARED_BYTES_DEFAULT};
 use crate::error::{Result, Status, ensure};
+use crate::gpu::Matmul;
 use crate::ptx::Kernel;
 use crate::sm::{Launch, Shape};
 
@@ -26,7 +27,7 @@ impl Function {
     }
 
     /// Checks a shape, and gives it the cluster that the kernel was compiled for, if it has none.
-    fn admit(&self, mut shape: Shape) -> Result<Shape> {
+    fn admit(&self, mut shape: Shape, model: Model) -> Result<Shape> {
         let Shape { grid, block, dynamic_shared_bytes, .. } = shape;
         let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
         ensure!(within(grid, MAX_GRID), InvalidValue, "a grid cannot be {grid:?}");
@@ -48,6 +49,7 @@ impl Function {
             shape.cluster = required;
         }
         let cluster = shape.cluster;
+        ensure!(cluster == [1; 3] || model != Model::A100, InvalidClusterSize, "this GPU has no clusters");
         let fits = within(cluster, [MAX_BLOCKS_PER_CLUSTER; 3]) && shape.blocks_per_cluster() <= MAX_BLOCKS_PER_CLUSTER;
         ensure!(fits, InvalidClusterSize, "a cluster cannot be {cluster:?}");
         let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
@@ -59,9 +61,7 @@ impl Function {
 impl Context {
     pub fn load_module(&mut self, image: &[u8]) -> Result<Handle> {
         let mut kernels = image::load(image, self.config())?;
-        if self.config().has(&Fault::MissingFence) {
-            kernels.iter_mut().for_each(Kernel::strip_fences);
-        }
+        kernels.iter_mut().try_for_each(|kernel| kernel.plant_faults(self.config()))?;
         let functions = kernels.into_iter().map(|kernel| self.functions.insert(Function::new(kernel))).collect();
         Ok(self.modules.insert(functions))
     }
@@ -76,8 +76,8 @@ impl Context {
     }
 
     pub fn allow_dynamic_shared(&mut self, function: Handle, bytes: u32) -> Result<()> {
-        let function = self.functions.get_mut(function)?;
-        let most = SHARED_BYTES_OPT_IN.saturating_sub(function.kernel.static_shared_bytes);
+        let (opt_in, function) = (self.config().model.shared_bytes_opt_in(), self.functions.get_mut(function)?);
+        let most = opt_in.saturating_sub(function.kernel.static_shared_bytes);
         ensure!(bytes <= most, InvalidValue, "at most {most} bytes of dynamic shared memory fit, not {bytes}");
         function.max_dynamic_shared_bytes = bytes;
         Ok(())
@@ -85,7 +85,7 @@ impl Context {
 
     pub fn max_active_clusters(&self, function: Handle, shape: Shape) -> Result<u32> {
         let function = self.functions.get(function)?;
-        Ok(function.admit(shape)?.resident_clusters(&function.kernel, self.config().sms))
+        Ok(function.admit(shape, self.config().model)?.resident_clusters(&function.kernel, self.config()))
     }
 
     pub fn parameter_sizes(&self, function: Handle) -> Result<Vec<usize>> {
@@ -98,11 +98,17 @@ impl Context {
         let matches = arguments.iter().map(|argument| argument.len()).eq(sizes.iter().copied());
         ensure!(matches, InvalidValue, "the parameters have the sizes {sizes:?}");
         let function = self.functions.get(function)?;
-        let (kernel, shape) = (Arc::clone(&function.kernel), function.admit(shape)?);
+        let (kernel, shape) = (Arc::clone(&function.kernel), function.admit(shape, self.config().model)?);
         let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
         for (place, argument) in kernel.parameters.iter().zip(arguments) {
             parameters[place.clone()].copy_from_slice(argument);
         }
         self.enqueue(stream, Work::Launch(Arc::new(Launch { kernel, shape, parameters })))
+    }
+
+    pub(crate) fn matmul(&mut self, matmul: Matmul, workspace: u64, len: usize, stream: Handle) -> Result<()> {
+        let allocated = len == 0 || self.gpu.memory.check(workspace, len).is_ok();
+        ensure!(allocated, InvalidValue, "the workspace of {len} bytes at {workspace:#x} is not allocated");
+        self.enqueue(stream, Work::Matmul(Arc::new(matmul)))
     }
 }

@@ -17,7 +17,7 @@ use self::backlog::Step;
 use self::event::Event;
 use self::graph::{Executable, Work};
 pub use self::handles::Handle;
-use self::handles::Table;
+pub(crate) use self::handles::Table;
 pub use self::image::{ELF_MAGIC, ElfHeader, elf_len};
 use self::launch::Function;
 use self::stream::Stream;

@@ -2,6 +2,7 @@
 
 mod cache;
 mod clock;
+mod matmul;
 mod trace;
 
 use std::collections::HashMap;
@@ -11,12 +12,13 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use self::cache::{Cache, LINE_BYTES};
 pub use self::clock::{Clock, Completion};
+pub use self::matmul::{Matmul, Matrix, Problem};
 pub use self::trace::Cost;
 use self::trace::{Signature, Traces};
 use crate::config::{Config, Fault, KernelFault, L2_BYTES};
 use crate::error::{Result, ensure};
 use crate::memory::{Memory, Sharing};
-use crate::sm::{self, Access, Activity, HeldWrites, Launch, LinkTraffic, RegisterPool};
+use crate::sm::{self, Access, Activity, HeldWrites, Launch, LinkTraffic, LogLine, RegisterPool};
 
 /// How many replays of a kernel's graphs succeed under the `replay-crash` fault.
 const REPLAYS_BEFORE_CRASH: u32 = 40;
@@ -65,28 +67,34 @@ impl Gpu {
     /// Interprets a launch in full.
     pub fn launch(&mut self, launch: &Launch) -> Result<()> {
         let entry = &launch.kernel.name;
-        ensure!(!self.config.hits(KernelFault::Crash, entry), IllegalAddress, "{entry}: the planted crash");
-        if self.config.hits(KernelFault::Hang, entry) {
-            self.clock.hang();
-        }
-
-        self.held.deliver_all(&mut self.memory)?;
+        self.begin(entry)?;
         let signature = Signature::of(launch, &self.memory);
         let mut activity = Activity::new(&signature.pointers);
+        activity.log = self.config.log.is_some().then(|| LogLine::new(launch));
         let (config, held, timer_ns) = (&*self.config, &mut self.held, self.clock.now_ns());
         let mut device = sm::Device { config, memory: &mut self.memory, activity: &mut activity, held, timer_ns };
         sm::run(launch, &mut device, &mut self.registers).map_err(|error| error.within(entry))?;
+        if let (Some(line), Some(path)) = (&activity.log, &self.config.log) {
+            line.append_to(path)?;
+        }
 
         let (repeatable, link) = (!activity.unrepeatable, activity.link);
         let cost = Cost::counted(activity, &self.memory);
-        if self.config.hits(KernelFault::WrongOutput, entry) {
-            cost.accesses.iter().filter(|access| access.write).try_for_each(|output| self.spoil(output))?;
-        }
+        self.spoil_if_planted(entry, &cost.accesses)?;
         self.charge(&cost.accesses, cost.flops, cost.waited_ns, link);
         if repeatable {
             self.traces.remember(signature, cost, &self.memory);
         }
         Ok(())
+    }
+
+    /// What comes first in any launch: its planted faults, and the writes that the one before held back.
+    fn begin(&mut self, entry: &str) -> Result<()> {
+        ensure!(!self.config.hits(KernelFault::Crash, entry), IllegalAddress, "{entry}: the planted crash");
+        if self.config.hits(KernelFault::Hang, entry) {
+            self.clock.hang();
+        }
+        self.held.deliver_all(&mut self.memory)
     }
 
     /// Charges for a launch in a graph without running it, if one like it has been counted before.
@@ -133,18 +141,17 @@ impl Gpu {
                 None => {}
             }
         }
-        self.charge(&accesses, 0, 0.0, link);
+        self.charge(&accesses, 0.0, 0.0, link);
     }
 
-    fn charge(&mut self, accesses: &[Access], flops: u64, waited_ns: f64, link: LinkTraffic) {
+    fn charge(&mut self, accesses: &[Access], flops: f64, waited_ns: f64, link: LinkTraffic) {
         // Neighbours whose lines touch, such as the entries of a table, go through the cache as one.
         let runs = accesses.chunk_by(|one, next| {
             one.write == next.write
                 && (one.end..one.end.next_multiple_of(LINE_BYTES) + LINE_BYTES).contains(&next.start)
         });
         let bytes: u64 = runs.map(|run| self.cache.access(run[0].start..run[run.len() - 1].end, run[0].write)).sum();
-        let seconds =
-            f64::max(bytes as f64 / self.config.bytes_per_second, flops as f64 / self.config.flops_per_second);
+        let seconds = f64::max(bytes as f64 / self.config.bytes_per_second, flops / self.config.flops_per_second);
         let mut busy_ns = seconds / self.speed * 1e9;
         if link != LinkTraffic::default() {
             // A link carries both directions at once.
@@ -155,11 +162,16 @@ impl Gpu {
         self.clock.advance(self.config.launch_ns + busy_ns + waited_ns);
     }
 
-    /// Flips the top bit of every second byte: the sign of each 16-bit float.
-    fn spoil(&mut self, output: &Access) -> Result<()> {
-        let mut bytes = vec![0; (output.end - output.start) as usize];
-        self.memory.read(output.start, &mut bytes)?;
-        bytes.iter_mut().rev().step_by(2).for_each(|byte| *byte ^= 0x80);
-        self.memory.write(output.start, &bytes)
+    /// Flips the top bit of every second byte written: the sign of each 16-bit float.
+    fn spoil_if_planted(&mut self, entry: &str, accesses: &[Access]) -> Result<()> {
+        if self.config.hits(KernelFault::WrongOutput, entry) {
+            for output in accesses.iter().filter(|access| access.write) {
+                let mut bytes = vec![0; (output.end - output.start) as usize];
+                self.memory.read(output.start, &mut bytes)?;
+                bytes.iter_mut().rev().step_by(2).for_each(|byte| *byte ^= 0x80);
+                self.memory.write(output.start, &bytes)?;
+            }
+        }
+        Ok(())
     }
 }

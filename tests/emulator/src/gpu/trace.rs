@@ -12,7 +12,7 @@ use crate::sm::{Access, Activity, Launch, Observation, Shape};
 #[derive(Debug)]
 pub struct Cost {
     pub(super) accesses: Vec<Access>,
-    pub(super) flops: u64,
+    pub(super) flops: f64,
     pub(super) waited_ns: f64,
     observations: Vec<Observation>,
     /// [`Memory::generation`] when the accesses were last checked.
@@ -21,7 +21,7 @@ pub struct Cost {
 
 impl Cost {
     pub(super) fn counted(mut activity: Activity, memory: &Memory) -> Self {
-        let (accesses, flops, waited_ns) = (activity.take_accesses(), activity.flops, activity.waited_ns);
+        let (accesses, flops, waited_ns) = (activity.take_accesses(), activity.charged_flops, activity.waited_ns);
         Self {
             accesses,
             flops,

@@ -1,5 +1,7 @@
 //! The decoded form of an instruction. Operands are flat lists in PTX order, whatever the opcode.
 
+pub use super::tensor_op::{CopyOp, Element, LoadShape, MmaKind, Tcgen05Op, WgmmaOp};
+
 /// The index of a register in a warp's register file.
 pub type Slot = u32;
 
@@ -276,8 +278,11 @@ pub enum Special {
     Warp,
     Sm,
     SmCount,
-    Cycles,
-    Nanoseconds,
+    /// In cycles or nanoseconds. `only_deadline`: its value decides nothing but whether the kernel traps.
+    Clock {
+        cycles: bool,
+        only_deadline: bool,
+    },
 }
 
 /// The threads with which an operation is atomic and can synchronise.
@@ -388,56 +393,10 @@ pub enum MbarrierOp {
     Init,
     Invalidate,
     Arrive,
-    ArriveExpectingBytes,
-    ExpectBytes,
+    /// `halved` is the planted `short-count`.
+    ExpectBytes {
+        arrive: bool,
+        halved: bool,
+    },
     TestParity,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum CopyOp {
-    /// `pair`: the mbarrier may be in either block of the pair.
-    Load {
-        rank: usize,
-        multicast: bool,
-        pair: bool,
-    },
-    Store {
-        rank: usize,
-    },
-    Commit,
-    Wait,
-}
-
-/// The element format of a tensor-core operand.
-#[derive(Clone, Copy, Debug)]
-pub enum Element {
-    E4m3,
-    E5m2,
-    /// Sixteen values in 8 bytes, then a gap of 8.
-    E2m1Padded,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum WgmmaOp {
-    Fence,
-    Multiply { a: Element, b: Element },
-    Commit,
-    Wait,
-}
-
-/// `pair` stands for `.cta_group::2`.
-#[derive(Clone, Copy, Debug)]
-pub enum Tcgen05Op {
-    Allocate,
-    Free,
-    CopyScales { pair: bool },
-    MultiplyScaled { pair: bool },
-    Commit { multicast: bool },
-    Load(LoadShape),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum LoadShape {
-    Lanes32Bits32,
-    Lanes16Bits256,
 }

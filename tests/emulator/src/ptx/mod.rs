@@ -1,16 +1,18 @@
 //! PTX text, decoded once into instructions that the interpreter can run without looking at a string.
 
+mod deadline;
 mod decode;
 pub mod instruction;
 mod lexer;
 mod parser;
+mod planted;
 mod scope;
 mod steering;
+mod tensor_op;
 
 use std::ops::Range;
 
 pub use instruction::Instruction;
-use instruction::{MemoryOp, Op};
 pub use parser::{parse_header, parse_kernels};
 
 /// The system keeps the first KiB of each block's shared memory.
@@ -49,19 +51,4 @@ pub struct Kernel {
     pub local_bytes: usize,
     pub registers: usize,
     pub code: Vec<Instruction>,
-}
-
-impl Kernel {
-    /// Makes this the kernel whose author left out every fence and every release.
-    pub fn strip_fences(&mut self) {
-        for instruction in &mut self.code {
-            match &mut instruction.op {
-                Op::Fence(_) => instruction.op = Op::Hint,
-                Op::Memory(MemoryOp::Store { semantics, .. } | MemoryOp::Atomic { semantics, .. }) => {
-                    semantics.release = false;
-                }
-                _ => {}
-            }
-        }
-    }
 }

@@ -4,7 +4,7 @@ use super::decode::{Statement, decode};
 use super::instruction::{Source, Type};
 use super::lexer::{Token, literal, tokens};
 use super::scope::{OUTERMOST, ScopeId, Scopes, Symbol};
-use super::{Header, Kernel, Portability, SHARED_RESERVED_BYTES, steering};
+use super::{Header, Kernel, Portability, SHARED_RESERVED_BYTES, deadline, steering};
 use crate::error::{Error, Result, error};
 
 /// Reads `.version` and `.target`, which open every module.
@@ -169,6 +169,7 @@ impl<'t, 'a> Parser<'t, 'a> {
         kernel.code = statements.iter().map(|statement| decode(statement, &mut scopes)).collect();
         kernel.registers = scopes.register_count();
         steering::mark_loads(&mut kernel);
+        deadline::mark_clock_reads(&mut kernel);
         Ok(kernel)
     }
 

@@ -3,7 +3,7 @@
 //! Two launches cost the same if those loads see the same values. A table of experts steers; a scale factor does not.
 
 use super::Kernel;
-use super::instruction::{Instruction, MemoryOp, Op, Slot, Source, Space};
+use super::instruction::{Instruction, MemoryOp, Op, Slot, Source, Space, Tcgen05Op};
 
 /// Follows values backwards from every use that steers, without regard to control flow.
 pub fn mark_loads(kernel: &mut Kernel) {
@@ -44,11 +44,15 @@ pub fn mark_loads(kernel: &mut Kernel) {
 
 /// The sources that steer by themselves, and those that only carry data onwards.
 fn split_sources(instruction: &Instruction) -> (&[Source], &[Source]) {
-    instruction.sources.split_at(match instruction.op {
-        Op::Scalar(_) | Op::Warp(_) => 0,
-        Op::Memory(MemoryOp::Store { .. } | MemoryOp::StoreMatrix { .. }) => 1,
-        _ => instruction.sources.len(),
-    })
+    let sources = &*instruction.sources;
+    match instruction.op {
+        Op::Scalar(_) | Op::Warp(_) => (&[], sources),
+        Op::Memory(MemoryOp::Store { .. } | MemoryOp::StoreMatrix { .. }) => sources.split_at(1),
+        // An address in tensor memory changes no cost. It comes through shared memory, so all staged data would steer.
+        Op::Tcgen05(Tcgen05Op::Multiply { .. }) => (&sources[1..4], &[]),
+        Op::Tcgen05(Tcgen05Op::CopyScales { .. } | Tcgen05Op::Free | Tcgen05Op::Load(_)) => (&sources[1..], &[]),
+        _ => (sources, &[]),
+    }
 }
 
 fn slots(sources: &[Source]) -> impl Iterator<Item = Slot> {

@@ -142,6 +142,7 @@ impl Cluster<'_, '_> {
 
     /// `stmatrix`: eight lanes give the row addresses of each 8×8 matrix, and every lane holds two of its elements.
     fn store_matrices(&mut self, warp: &Warp, instruction: &Instruction, transposed: bool) -> Result<()> {
+        self.device.activity.note_mode(|| if transposed { "stmatrix trans" } else { "stmatrix" }.into());
         let addresses = warp.registers.get_all(instruction.sources[0]);
         for (source, row_addresses) in instruction.sources[1..].iter().zip(addresses.chunks(8)) {
             let pairs: [u64; WARP_SIZE] = warp.registers.get_all(*source);

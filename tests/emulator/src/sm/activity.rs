@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::log::LogLine;
+
 /// A run of global memory that was read or written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
@@ -51,13 +53,15 @@ pub struct Activity {
     pointers: Vec<u64>,
     accesses: Vec<Access>,
     pub observations: BTreeSet<Observation>,
-    /// Matrix operations as issued, padding included.
-    pub flops: u64,
+    /// Matrix operations at the planted rate that take as long as those issued, padding included.
+    pub charged_flops: f64,
     /// The longest that any warp slept.
     pub waited_ns: f64,
     pub link: LinkTraffic,
-    /// Whether it read a clock, changed memory atomically or touched shared allocations, so that running it again has another effect.
+    /// Whether running it again has another effect: it used the time, global atomics or shared allocations.
     pub unrepeatable: bool,
+    /// Kept only when there is a log to write it to.
+    pub log: Option<LogLine>,
 }
 
 impl Activity {
@@ -70,7 +74,20 @@ impl Activity {
         self.pointers.iter().copied().filter(|pointer| *pointer <= address).max().unwrap_or(0)
     }
 
-    pub(super) fn record(&mut self, base: u64, start: u64, len: usize, write: bool) {
+    pub(super) fn count_product(&mut self, flops: u64, relative_cost: f64) {
+        self.charged_flops += flops as f64 * relative_cost;
+        if let Some(log) = &mut self.log {
+            log.flops += flops;
+        }
+    }
+
+    pub(super) fn note_mode(&mut self, name: impl FnOnce() -> String) {
+        if let Some(log) = &mut self.log {
+            log.modes.insert(name());
+        }
+    }
+
+    pub fn record(&mut self, base: u64, start: u64, len: usize, write: bool) {
         let access = Access { write, base, start, end: start + len as u64 };
         if !self.accesses.last_mut().is_some_and(|last| last.absorb(&access)) {
             self.accesses.push(access);

@@ -18,7 +18,7 @@ const LAST_NAP: Duration = Duration::from_millis(1);
 type Stalled<'a> = VecDeque<(Resident, Vec<Warp<'a>>)>;
 
 pub fn run<'a>(launch: &'a Launch, mut device: &'a mut Device<'_>, pool: &mut RegisterPool) -> Result<()> {
-    let capacity = launch.shape.resident_clusters(&launch.kernel, device.config.sms).max(1) as usize;
+    let capacity = launch.shape.resident_clusters(&launch.kernel, device.config).max(1) as usize;
     let mut unstarted = 0..launch.shape.clusters().into_iter().map(u64::from).product();
     let mut stalled = Stalled::new();
     let (mut idle_rounds, mut nap) = (0, FIRST_NAP);

@@ -1,17 +1,17 @@
 //! What both generations of tensor core share: descriptors of K-major operands, their decoding, and the product.
 
+use std::fmt::{self, Display, Formatter};
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::float::widen;
-use super::shared::{SharedMemory, in_block, swizzle};
+use super::shared::{SharedMemory, in_block, swizzle, swizzle_name};
 use crate::config::{Config, Fault, Model};
 use crate::error::{Result, ensure, unsupported};
 use crate::ptx::instruction::{Element, Narrow};
 
-/// The depth of one multiplication: 32 elements, in two chunks of 16 bytes.
-pub const K: usize = 32;
-pub type OperandRow = [f32; K];
+/// One multiplication takes this many chunks of 16 bytes from each row.
+const CHUNKS_PER_ROW: usize = 2;
 
 static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|code| widen(Narrow::E4m3, code as u16)));
 static E5M2: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|code| widen(Narrow::E5m2, code as u16)));
@@ -55,32 +55,56 @@ impl Descriptor {
     }
 }
 
+/// The layout, without the address.
+impl Display for Descriptor {
+    fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
+        let Self { leading_offset, stride_offset, swizzle_bits, .. } = *self;
+        write!(formatter, "swizzle={} leading={leading_offset} stride={stride_offset}", swizzle_name(swizzle_bits))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub descriptor: Descriptor,
     pub element: Element,
 }
 
+impl Display for Operand {
+    fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
+        write!(formatter, "{:?} {}", self.element, self.descriptor)
+    }
+}
+
 impl Operand {
-    pub fn rows(&self, shared: &SharedMemory, rank: u32, rows: Range<usize>) -> Result<Vec<OperandRow>> {
-        let mut matrix = vec![[0.0; K]; rows.len()];
-        let (table, pairs) = (if matches!(self.element, Element::E5m2) { &*E5M2 } else { &*E4M3 }, &*E2M1_PAIRS);
-        for (row, values) in rows.zip(&mut matrix) {
-            for (chunk, values) in (0..).zip(values.as_chunks_mut::<16>().0) {
-                let bytes = self.descriptor.chunk(shared, rank, row as u32, chunk)?;
-                if matches!(self.element, Element::E2m1Padded) {
-                    values
-                        .as_chunks_mut()
-                        .0
-                        .iter_mut()
-                        .zip(bytes)
-                        .for_each(|(two, byte)| *two = pairs[usize::from(byte)]);
-                } else {
-                    values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = table[usize::from(byte)]);
-                }
+    /// The values of these rows, one row after another.
+    pub fn rows(&self, shared: &SharedMemory, rank: u32, rows: Range<usize>) -> Result<Vec<f32>> {
+        let depth = self.element.depth();
+        let mut matrix = vec![0.0; rows.len() * depth];
+        for (row, values) in rows.zip(matrix.chunks_exact_mut(depth)) {
+            for (chunk, values) in (0..).zip(values.chunks_exact_mut(depth / CHUNKS_PER_ROW)) {
+                widen_chunk(self.element, self.descriptor.chunk(shared, rank, row as u32, chunk)?, values);
             }
         }
         Ok(matrix)
+    }
+}
+
+/// Decodes as many values as there is room for, which leaves out the gap of a padded format.
+#[inline]
+fn widen_chunk(element: Element, bytes: [u8; 16], values: &mut [f32]) {
+    match element {
+        Element::E4m3 | Element::E5m2 => {
+            let table = if matches!(element, Element::E5m2) { &*E5M2 } else { &*E4M3 };
+            values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = table[usize::from(byte)]);
+        }
+        Element::E2m1 | Element::E2m1Padded => {
+            let pairs = &*E2M1_PAIRS;
+            values.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(two, byte)| *two = pairs[usize::from(byte)]);
+        }
+        Element::Bf16 => {
+            let codes = bytes.as_chunks().0.iter().map(|code| u16::from_le_bytes(*code));
+            values.iter_mut().zip(codes).for_each(|(value, code)| *value = widen(Narrow::Bf16, code));
+        }
     }
 }
 
@@ -90,14 +114,15 @@ pub fn fragment_position(register: usize, lane: usize) -> (usize, usize) {
     (lane / 4 + register / 2 % 2 * 8, register / 4 * 8 + lane % 4 * 2 + register % 2)
 }
 
-/// Sets `d` to `a × bᵀ`, or adds that to it, and returns the operations counted. `d` is stored column by column.
-pub fn multiply(a: &[OperandRow], b: &[OperandRow], d: &mut [f32], accumulate: bool) -> u64 {
-    let (m, n) = (a.len(), b.len());
+/// Sets `d` to `a × bᵀ`, or adds that to it, and returns the operations counted.
+/// `a` and `b` are stored in rows of `k`, and `d` column by column.
+pub fn multiply(a: &[f32], b: &[f32], k: usize, d: &mut [f32], accumulate: bool) -> u64 {
+    let (m, n) = (a.len() / k, b.len() / k);
     assert_eq!(d.len(), m * n);
-    let (a, b, kept) = (a.as_flattened().as_ptr(), b.as_flattened().as_ptr(), f32::from(u8::from(accumulate)));
-    // SAFETY: with these strides `a` spans m × K floats, `b` n × K, and `d`, which is borrowed uniquely, m × n.
+    let (a, b, kept) = (a.as_ptr(), b.as_ptr(), f32::from(u8::from(accumulate)));
+    // SAFETY: with these strides `a` spans m × k floats, `b` n × k, and `d`, which is borrowed uniquely, m × n.
     unsafe {
-        matrixmultiply::sgemm(m, K, n, 1.0, a, K as isize, 1, b, 1, K as isize, kept, d.as_mut_ptr(), 1, m as isize)
+        matrixmultiply::sgemm(m, k, n, 1.0, a, k as isize, 1, b, 1, k as isize, kept, d.as_mut_ptr(), 1, m as isize)
     };
-    2 * (m * n * K) as u64
+    2 * (m * n * k) as u64
 }

@@ -96,8 +96,9 @@ impl Cluster<'_, '_> {
                 }
                 MbarrierOp::Invalidate => self.shared.write(address, &[POISON; 8])?,
                 MbarrierOp::Arrive => self.shared.signal(address, operand, 0)?,
-                MbarrierOp::ArriveExpectingBytes => self.shared.signal(address, 1, operand as i32)?,
-                MbarrierOp::ExpectBytes => self.shared.signal(address, 0, operand as i32)?,
+                MbarrierOp::ExpectBytes { arrive, halved } => {
+                    self.shared.signal(address, arrive.into(), (operand >> u32::from(halved)) as i32)?;
+                }
                 MbarrierOp::TestParity => {
                     let own = shared::rank_of(address) == warp.rank;
                     ensure!(own, IllegalInstruction, "the mbarrier at {address:#x} belongs to another block");

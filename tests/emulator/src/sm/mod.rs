@@ -9,7 +9,9 @@ mod float;
 mod global;
 mod grid;
 mod groups;
+mod instruction_descriptor;
 mod integer;
+mod log;
 mod matrix;
 mod mbarrier;
 mod ordering;
@@ -26,11 +28,14 @@ mod wgmma;
 use std::sync::Arc;
 
 pub use self::activity::{Access, Activity, LinkTraffic, Observation};
+pub use self::float::widen;
 pub use self::grid::run;
+pub use self::log::LogLine;
+pub use self::matrix::multiply;
 pub use self::ordering::HeldWrites;
 pub use self::registers::RegisterPool;
 use self::warp::WARP_SIZE;
-use crate::config::{Config, SHARED_BYTES_OPT_IN};
+use crate::config::Config;
 use crate::memory::Memory;
 use crate::ptx::{Kernel, SHARED_RESERVED_BYTES};
 
@@ -56,11 +61,11 @@ impl Shape {
     }
 
     /// How many clusters fit at once, by threads and shared memory. PTX does not tell how many registers they use.
-    pub(crate) fn resident_clusters(&self, kernel: &Kernel, sms: u32) -> u32 {
+    pub(crate) fn resident_clusters(&self, kernel: &Kernel, config: &Config) -> u32 {
         let shared = SHARED_RESERVED_BYTES + kernel.static_shared_bytes + self.dynamic_shared_bytes;
-        let by_shared = (SHARED_RESERVED_BYTES + SHARED_BYTES_OPT_IN) / shared;
+        let by_shared = (SHARED_RESERVED_BYTES + config.model.shared_bytes_opt_in()) / shared;
         let by_threads = MAX_THREADS_PER_SM / self.threads_per_block().next_multiple_of(WARP_SIZE as u32);
-        by_shared.min(by_threads).min(MAX_BLOCKS_PER_SM) * (sms / self.blocks_per_cluster())
+        by_shared.min(by_threads).min(MAX_BLOCKS_PER_SM) * (config.sms / self.blocks_per_cluster())
     }
 
     fn warps_per_block(&self) -> u32 {

@@ -28,6 +28,10 @@ pub fn swizzle(address: u32, bits: u32) -> u32 {
     address ^ (address >> 7 & ((1 << bits) - 1)) << 4
 }
 
+pub fn swizzle_name(bits: u32) -> &'static str {
+    ["none", "32B", "64B", "128B"][bits as usize]
+}
+
 pub struct SharedMemory {
     blocks: usize,
     bytes_per_block: usize,

@@ -10,7 +10,7 @@ const CLOCK_READ_NS: f64 = 32.0;
 impl Cluster<'_, '_> {
     pub fn read_special(&mut self, warp: &mut Warp, special: Special, instruction: &Instruction, lanes: Lanes) {
         let (shape, config) = (self.launch.shape, self.device.config);
-        let now_ns = self.device.timer_ns + warp.waited_ns;
+        let now_ns = self.device.timer_ns + warp.waited_ns + warp.watched_ns;
         let block = self.block_position(warp.rank);
         let block_number = self.index * u64::from(shape.blocks_per_cluster()) + u64::from(warp.rank);
         let first_thread = warp.index as usize * WARP_SIZE;
@@ -29,12 +29,16 @@ impl Cluster<'_, '_> {
             Special::Warp => warp.index.into(),
             Special::Sm => block_number % u64::from(config.sms),
             Special::SmCount => config.sms.into(),
-            Special::Cycles => (now_ns * 1e-9 * config.sm_hertz()) as u64,
-            Special::Nanoseconds => now_ns as u64,
+            Special::Clock { cycles: true, .. } => (now_ns * 1e-9 * config.sm_hertz()) as u64,
+            Special::Clock { cycles: false, .. } => now_ns as u64,
         });
-        if matches!(special, Special::Cycles | Special::Nanoseconds) {
-            warp.waited_ns += CLOCK_READ_NS;
-            self.device.activity.unrepeatable = true;
+        match special {
+            Special::Clock { only_deadline: true, .. } => warp.watched_ns += CLOCK_READ_NS,
+            Special::Clock { only_deadline: false, .. } => {
+                warp.waited_ns += CLOCK_READ_NS;
+                self.device.activity.unrepeatable = true;
+            }
+            _ => {}
         }
     }
 

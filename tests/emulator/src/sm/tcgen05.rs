@@ -1,15 +1,19 @@
-//! Blackwell's tensor cores: block-scaled multiplication from shared memory into tensor memory.
+//! Blackwell's tensor cores: multiplication from shared memory into tensor memory.
 
 use std::ops::Range;
 
 use super::cluster::Cluster;
-use super::matrix::{self, Descriptor, Operand, OperandRow};
+use super::instruction_descriptor::InstructionDescriptor;
+use super::log::cta_group;
+use super::matrix::{self, Descriptor, Operand};
 use super::shared::{in_block, rank_of, ranks_in};
 use super::tensor_memory::LANES;
 use super::warp::{Lanes, WARP_SIZE, Warp};
 use crate::config::{Fault, Model};
 use crate::error::{Result, ensure, unsupported};
-use crate::ptx::instruction::{Element, Instruction, LoadShape, Tcgen05Op};
+use crate::ptx::instruction::{Instruction, LoadShape, MmaKind, Tcgen05Op};
+
+const ELEMENTS_PER_SCALE: usize = 32;
 
 /// Work that a thread has issued. It is done in order of issue.
 pub enum Job {
@@ -25,54 +29,16 @@ pub struct Product {
     n: usize,
     a: Operand,
     b: Operand,
-    a_scales: Scales,
-    b_scales: Scales,
+    /// Those of A and of B.
+    scales: Option<(Scales, Scales)>,
     accumulate: bool,
 }
 
-/// Where an operand's scale factors are in tensor memory, and which byte of each cell to use.
+/// Where an operand's scale factors are in tensor memory, and at which byte of each cell they start.
 #[derive(Clone, Copy)]
 struct Scales {
     column: usize,
     byte: usize,
-}
-
-/// The instruction descriptor of `.kind::mxf8f6f4`.
-#[derive(Clone, Copy)]
-struct InstructionDescriptor(u32);
-
-impl InstructionDescriptor {
-    /// Sparsity, negation, MN-major operands, another K, and the reserved bits.
-    const NOT_EMULATED: u32 = 0b100_1111 | 0b1111 << 13 | 1 << 31;
-    const UE8M0_SCALES: u32 = 1 << 23;
-
-    fn new(bits: u32) -> Result<Self> {
-        let known = bits & (Self::NOT_EMULATED | Self::UE8M0_SCALES) == Self::UE8M0_SCALES;
-        ensure!(known, unsupported!("the instruction descriptor {bits:#010x}"));
-        Ok(Self(bits))
-    }
-
-    fn field(self, shift: u32, width: u32) -> usize {
-        (self.0 >> shift & ((1 << width) - 1)) as usize
-    }
-
-    fn shape(self) -> (usize, usize) {
-        (self.field(24, 5) * 16, self.field(17, 6) * 8)
-    }
-
-    fn scale_bytes(self) -> (usize, usize) {
-        (self.field(29, 2), self.field(4, 2))
-    }
-
-    fn elements(self) -> Result<(Element, Element)> {
-        let element = |shift| match self.field(shift, 3) {
-            0 => Ok(Element::E4m3),
-            1 => Ok(Element::E5m2),
-            5 => Ok(Element::E2m1Padded),
-            other => Err(unsupported!("the operand format {other}")),
-        };
-        Ok((element(7)?, element(10)?))
-    }
 }
 
 impl<'a> Cluster<'a, '_> {
@@ -97,14 +63,18 @@ impl<'a> Cluster<'a, '_> {
             Tcgen05Op::CopyScales { pair } => {
                 for lane in lanes.iter() {
                     let from = Descriptor::decode(warp.registers.get(instruction.sources[1], lane), config)?;
+                    self.device.activity.note_mode(|| format!("tcgen05.cp 32x128b.warpx4 {} {from}", cta_group(pair)));
                     let job = Job::CopyScales { ranks: self.group(warp, pair)?, column: word(0, lane) as usize, from };
                     self.math.push_back((instruction, job));
                 }
             }
-            Tcgen05Op::MultiplyScaled { pair } => {
+            Tcgen05Op::Multiply { kind, pair } => {
                 for lane in lanes.iter() {
-                    let operands = std::array::from_fn(|n| warp.registers.get(instruction.sources[n], lane));
-                    let product = self.product(self.group(warp, pair)?, operands)?;
+                    let operand = |n: usize| warp.registers.get(instruction.sources[n], lane);
+                    let product = self.product(kind, self.group(warp, pair)?, operand)?;
+                    let (m, a, b) = (LANES * product.ranks.len(), product.a, product.b);
+                    let mode = || format!("tcgen05.mma {kind:?} {} M={m} A({a}) B({b})", cta_group(pair));
+                    self.device.activity.note_mode(mode);
                     self.math.push_back((instruction, Job::Multiply(product)));
                 }
             }
@@ -127,27 +97,29 @@ impl<'a> Cluster<'a, '_> {
         Ok(ranks)
     }
 
-    fn product(
-        &self,
-        ranks: Range<u32>,
-        [d, a, b, descriptor, a_scales, b_scales, accumulate]: [u64; 7],
-    ) -> Result<Product> {
-        let descriptor = InstructionDescriptor::new(descriptor as u32)?;
+    /// The operands are D, A, B, the descriptor, the scales of A and B if there are any, and whether to accumulate.
+    fn product(&self, kind: MmaKind, ranks: Range<u32>, operand: impl Fn(usize) -> u64) -> Result<Product> {
+        let descriptor = InstructionDescriptor::new(kind, operand(3) as u32)?;
         let ((m, n), blocks) = (descriptor.shape(), ranks.len());
         ensure!(m == LANES * blocks, unsupported!("M = {m} on {blocks} blocks"));
         let valid = n.is_multiple_of(8 * blocks) && (8..=256).contains(&n);
         ensure!(valid, IllegalInstruction, "N cannot be {n} on {blocks} blocks");
 
-        let ((a_element, b_element), (a_byte, b_byte)) = (descriptor.elements()?, descriptor.scale_bytes());
-        let column = |address: u64| address as u32 as usize;
+        let column = |index: usize| operand(index) as u32 as usize;
+        let (scales, accumulate) = if kind == MmaKind::F16 {
+            (None, operand(4))
+        } else {
+            let (a, b) = descriptor.scale_bytes()?;
+            (Some((Scales { column: column(4), byte: a }, Scales { column: column(5), byte: b })), operand(6))
+        };
+        let (a_element, b_element) = descriptor.elements()?;
         Ok(Product {
             ranks,
-            column: column(d),
+            column: column(0),
             n,
-            a: Operand { descriptor: Descriptor::decode(a, self.device.config)?, element: a_element },
-            b: Operand { descriptor: Descriptor::decode(b, self.device.config)?, element: b_element },
-            a_scales: Scales { column: column(a_scales), byte: a_byte },
-            b_scales: Scales { column: column(b_scales), byte: b_byte },
+            a: Operand { descriptor: Descriptor::decode(operand(1), self.device.config)?, element: a_element },
+            b: Operand { descriptor: Descriptor::decode(operand(2), self.device.config)?, element: b_element },
+            scales,
             accumulate: accumulate & 1 == 1,
         })
     }
@@ -177,28 +149,36 @@ impl<'a> Cluster<'a, '_> {
     }
 
     fn multiply(&mut self, product: &Product) -> Result<()> {
-        let mut all_of_b = Vec::with_capacity(product.n);
+        let (element, depth) = (product.a.element, product.a.element.depth());
+        let mut all_of_b = Vec::with_capacity(product.n * depth);
         for rank in product.ranks.clone() {
             all_of_b.extend(product.b.rows(&self.shared, rank, 0..product.n / product.ranks.len())?);
         }
         for rank in product.ranks.clone() {
             let (mut a, mut b) = (product.a.rows(&self.shared, rank, 0..LANES)?, all_of_b.clone());
-            self.apply_scales(rank, product.a_scales, &mut a)?;
-            self.apply_scales(rank, product.b_scales, &mut b)?;
+            if let Some((a_scales, b_scales)) = product.scales {
+                self.apply_scales(rank, a_scales, &mut a, depth)?;
+                self.apply_scales(rank, b_scales, &mut b, depth)?;
+            }
             let d = self.tensor_memory[rank as usize].columns(product.column, product.n)?.as_flattened_mut();
-            self.device.activity.flops += matrix::multiply(&a, &b, d, product.accumulate);
+            let flops = matrix::multiply(&a, &b, depth, d, product.accumulate);
+            self.device.activity.count_product(flops, self.device.config.model.relative_cost(element));
         }
         Ok(())
     }
 
-    /// The scale of row `r` is in lane `r % 32` of column `r / 32`.
-    fn apply_scales(&mut self, rank: u32, scales: Scales, rows: &mut [OperandRow]) -> Result<()> {
+    /// The scales of row `r` are in lane `r % 32` of column `r / 32`.
+    fn apply_scales(&mut self, rank: u32, scales: Scales, matrix: &mut [f32], depth: usize) -> Result<()> {
+        let rows = matrix.chunks_exact_mut(depth);
         let first_column_only = self.device.config.has(&Fault::ScaleColumn);
         let columns = self.tensor_memory[rank as usize].columns(scales.column, rows.len().div_ceil(WARP_SIZE))?;
-        for (index, row) in rows.iter_mut().enumerate() {
+        for (index, row) in rows.enumerate() {
             let cell = columns[if first_column_only { 0 } else { index / WARP_SIZE }][index % WARP_SIZE];
-            let scale = ue8m0(cell.to_le_bytes()[scales.byte]);
-            row.iter_mut().for_each(|value| *value *= scale);
+            let blocks = row.as_chunks_mut::<ELEMENTS_PER_SCALE>().0;
+            for (block, code) in blocks.iter_mut().zip(&cell.to_le_bytes()[scales.byte..]) {
+                let scale = ue8m0(*code);
+                block.iter_mut().for_each(|value| *value *= scale);
+            }
         }
         Ok(())
     }
@@ -213,11 +193,12 @@ impl<'a> Cluster<'a, '_> {
     ) -> Result<()> {
         let address = warp.registers.get_u32(load.sources[0], lanes.first()) as usize;
         let (first_lane, first_column) = ((address >> 16) % WARP_SIZE, address & 0xffff);
-        let (height, width) = match shape {
-            LoadShape::Lanes32Bits32 => (32, load.targets.len()),
-            LoadShape::Lanes16Bits256 => (16, 2 * load.targets.len()),
+        let (name, height, width) = match shape {
+            LoadShape::Lanes32Bits32 => ("32x32b", 32, load.targets.len()),
+            LoadShape::Lanes16Bits256 => ("16x256b", 16, 2 * load.targets.len()),
         };
         ensure!(first_lane.is_multiple_of(height), IllegalAddress, "{height} lanes cannot start at {first_lane}");
+        self.device.activity.note_mode(|| format!("tcgen05.ld {name}"));
 
         let top = warp.index as usize * WARP_SIZE % LANES + first_lane;
         let columns = self.tensor_memory[warp.rank as usize].columns(first_column, width)?;

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use super::access::Place;
 use super::cluster::Cluster;
-use super::shared::{in_block, rank_of, ranks_in, swizzle};
+use super::log::cta_group;
+use super::shared::{in_block, rank_of, ranks_in, swizzle, swizzle_name};
 use super::warp::Warp;
 use crate::config::Fault;
 use crate::error::{Result, ensure};
 use crate::ptx::instruction::{CopyOp, Instruction, Source, Space};
-use crate::tensor_map::{ENCODED_BYTES, MAX_RANK, TensorMap};
+use crate::tensor_map::{ALIGNMENT, ENCODED_BYTES, MAX_RANK, TensorMap};
 
 const CHUNK_BYTES: usize = 16;
 const MAX_ROW_BYTES: usize = 256 * 8;
@@ -18,6 +19,7 @@ const MAX_ROW_BYTES: usize = 256 * 8;
 #[derive(Clone, Copy)]
 struct Tile {
     map: TensorMap,
+    map_place: Place,
     corner: [i64; MAX_RANK],
     shared: u32,
 }
@@ -90,12 +92,16 @@ impl<'a> Cluster<'a, '_> {
                 let beside = multicast || (rank_of(mbarrier) ^ receiver) <= u32::from(pair);
                 ensure!(beside, IllegalInstruction, "the mbarrier at {mbarrier:#x} is not in the block that receives");
                 let receivers = if multicast { word(3 + rank) as u16 } else { 1 << receiver };
+                self.log_copy(&tile, false, || {
+                    format!("{}{}", cta_group(pair), if multicast { " multicast" } else { "" })
+                });
                 self.loads.push_back((instruction, Load { tile, receivers, mbarrier, pair }));
             }
             CopyOp::Store { rank } => {
                 let tile = self.tile(warp, lane, &sources[..1 + rank], word(1 + rank))?;
                 ensure!(tile.corner.iter().all(|at| *at >= 0), IllegalInstruction, "a store cannot start below zero");
                 ensure!(!tile.map.padded, IllegalInstruction, "padded 4-bit values can only be loaded");
+                self.log_copy(&tile, true, String::new);
                 warp.stores[lane].push(Store { instruction, tile });
             }
             CopyOp::Commit => warp.stores[lane].commit(),
@@ -110,7 +116,8 @@ impl<'a> Cluster<'a, '_> {
     /// Reads the operand `[map, {coordinates}]`.
     fn tile(&mut self, warp: &Warp, lane: usize, operand: &[Source], shared: u32) -> Result<Tile> {
         let mut encoded = [0; ENCODED_BYTES];
-        self.read(warp, lane, Place::new(Space::Generic, warp.registers.get(operand[0], lane), 64)?, &mut encoded)?;
+        let map_place = Place::new(Space::Generic, warp.registers.get(operand[0], lane), ALIGNMENT)?;
+        self.read(warp, lane, map_place, &mut encoded)?;
         let mut map = TensorMap::decode(&encoded)?;
         if self.device.config.has(&Fault::Swizzle) {
             map.swizzle_bits = 0;
@@ -126,7 +133,20 @@ impl<'a> Cluster<'a, '_> {
         let corner = std::array::from_fn(|dimension| operand.get(1 + dimension).map_or(0, coordinate));
         let step = if map.padded { 128 } else { 128 / map.element_bits as i64 };
         ensure!(corner[0] % step == 0, IllegalInstruction, "the first coordinate must be a multiple of {step}");
-        Ok(Tile { map, corner, shared })
+        Ok(Tile { map, map_place, corner, shared })
+    }
+
+    /// Logs a copy as it is issued, so a multicast counts once.
+    fn log_copy(&mut self, tile: &Tile, write: bool, routing: impl FnOnce() -> String) {
+        let Some(log) = &mut self.device.activity.log else { return };
+        let TensorMap { rank, type_name, swizzle_bits, .. } = tile.map;
+        let (direction, swizzle) = (if write { "store" } else { "load" }, swizzle_name(swizzle_bits));
+        let mode = format!("tensor {direction} {rank}d {type_name} swizzle={swizzle} {}", routing());
+        log.modes.insert(mode.trim_end().into());
+        if let Place::Param(offset) = tile.map_place {
+            let spans = (0..tile.rows()).filter_map(|row| tile.inside(row));
+            log.count_copy(offset as usize, spans.map(|(_, span)| span.len() as u64).sum(), write);
+        }
     }
 
     pub fn finish_load(&mut self, load: &Load) -> Result<()> {

@@ -73,6 +73,8 @@ pub struct Warp<'a> {
     pub registers: Registers,
     /// The local memory of each lane in turn.
     pub local: Vec<u8>,
+    /// The time that it has spent looking at a deadline, which its clocks show but no launch is charged.
+    pub watched_ns: f64,
     pub waited_ns: f64,
     /// How much of that passed between polls of memory that another GPU can write, and its value at the last one.
     spun_ns: f64,
@@ -97,6 +99,7 @@ impl Warp<'_> {
             strands: vec![Strand { pc: 0, lanes: alive, state: State::Ready }],
             registers: pool.take(launch.kernel.registers, shared::in_block(0, rank)),
             local: vec![POISON; WARP_SIZE * launch.kernel.local_bytes],
+            watched_ns: 0.0,
             waited_ns: 0.0,
             spun_ns: 0.0,
             polled_at_ns: None,

@@ -41,6 +41,7 @@ impl<'a> Cluster<'a, '_> {
             WgmmaOp::Multiply { a, b } => {
                 let a = Operand { descriptor: Descriptor::decode(source(0), config)?, element: a };
                 let b = Operand { descriptor: Descriptor::decode(source(1), config)?, element: b };
+                self.device.activity.note_mode(|| format!("wgmma A({a}) B({b})"));
                 warp.products.push(Product { instruction, a, b, accumulate: source(2) & 1 == 1 });
             }
             WgmmaOp::Commit => warp.products.commit(),
@@ -67,7 +68,9 @@ impl<'a> Cluster<'a, '_> {
         for product in chain {
             let a = product.a.rows(&self.shared, warp.rank, first_row..first_row + ROWS_PER_WARP)?;
             let b = product.b.rows(&self.shared, warp.rank, 0..columns)?;
-            self.device.activity.flops += matrix::multiply(&a, &b, &mut tile, product.accumulate);
+            let element = product.a.element;
+            let flops = matrix::multiply(&a, &b, element.depth(), &mut tile, product.accumulate);
+            self.device.activity.count_product(flops, self.device.config.model.relative_cost(element));
         }
         for (accumulator, slot) in accumulators.iter().enumerate() {
             *warp.registers.row_mut(*slot) =

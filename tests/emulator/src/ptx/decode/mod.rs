@@ -131,9 +131,10 @@ fn refine(op: Op, instruction: &Instruction) -> Decoding<Op> {
         (Op::Scalar(ScalarOp::Pack(bits)), 1, parts) => Op::Scalar(ScalarOp::Pack(bits / parts.len() as u32)),
         (Op::Scalar(ScalarOp::Pack(bits)), parts, [_]) => Op::Scalar(ScalarOp::Unpack(bits / parts)),
         (Op::Scalar(ScalarOp::Pack(_)), ..) => return Err("a move from vector to vector".into()),
-        (op @ Op::Wgmma(_), _, [_, _, _, scales @ ..]) => match scales {
-            [Source::Constant(1), Source::Constant(1)] => op,
-            _ => return Err("a negated operand".into()),
+        (op @ Op::Wgmma(_), _, [_, _, _, flags @ ..]) => match flags {
+            [Source::Constant(1), Source::Constant(1)]
+            | [Source::Constant(1), Source::Constant(1), Source::Constant(0), Source::Constant(0)] => op,
+            _ => return Err("a negated or transposed operand".into()),
         },
         (op, ..) => op,
     })
@@ -156,8 +157,8 @@ fn special(name: &str) -> Option<Special> {
         ("%warpid", None) => Special::Warp,
         ("%smid", None) => Special::Sm,
         ("%nsmid", None) => Special::SmCount,
-        ("%clock" | "%clock64", None) => Special::Cycles,
-        ("%globaltimer", None) => Special::Nanoseconds,
+        ("%clock" | "%clock64", None) => Special::Clock { cycles: true, only_deadline: false },
+        ("%globaltimer", None) => Special::Clock { cycles: false, only_deadline: false },
         _ => return None,
     })
 }

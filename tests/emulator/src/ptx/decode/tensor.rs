@@ -2,7 +2,7 @@
 
 use super::modifiers::{Modifiers, unknown_variant};
 use super::{Decoding, Form, form};
-use crate::ptx::instruction::{CopyOp, Element, LoadShape, Op, Tcgen05Op, WgmmaOp};
+use crate::ptx::instruction::{CopyOp, Element, LoadShape, MmaKind, Op, Tcgen05Op, WgmmaOp};
 
 const CTA_GROUPS: [(&str, bool); 2] = [("cta_group::1", false), ("cta_group::2", true)];
 
@@ -32,18 +32,22 @@ pub fn copy(modifiers: &mut Modifiers) -> Decoding<Form> {
 }
 
 pub fn wgmma(modifiers: &mut Modifiers) -> Decoding<Form> {
-    const ELEMENTS: [(&str, Element); 2] = [("e4m3", Element::E4m3), ("e5m2", Element::E5m2)];
+    const ELEMENTS: [(&str, Element); 3] = [("e4m3", Element::E4m3), ("e5m2", Element::E5m2), ("bf16", Element::Bf16)];
     modifiers.require(&["sync", "aligned"])?;
     match modifiers.leading() {
         "fence" => form(Op::Wgmma(WgmmaOp::Fence), 0, 0),
         "commit_group" => form(Op::Wgmma(WgmmaOp::Commit), 0, 0),
         "wait_group" => form(Op::Wgmma(WgmmaOp::Wait), 0, 1),
         "mma_async" => {
-            let columns = modifiers.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix("k32")?.parse().ok());
-            let columns: usize = columns.filter(|n| n % 8 == 0 && (8..=256).contains(n)).ok_or("this shape")?;
             modifiers.require(&["f32"])?;
-            let op = WgmmaOp::Multiply { a: modifiers.one_of(&ELEMENTS)?, b: modifiers.one_of(&ELEMENTS)? };
-            form(Op::Wgmma(op), columns / 2, 5)
+            let (a, b) = (modifiers.one_of(&ELEMENTS)?, modifiers.one_of(&ELEMENTS)?);
+            let depth = format!("k{}", a.depth());
+            let columns = modifiers.take_with(|shape| shape.strip_prefix("m64n")?.strip_suffix(&depth)?.parse().ok());
+            let valid = |n: &usize| n.is_multiple_of(8) && (8..=256).contains(n) && a.depth() == b.depth();
+            let columns = columns.filter(valid).ok_or("this shape")?;
+            // Only 16-bit operands have the two flags that transpose them.
+            let sources = if matches!(a, Element::Bf16) { 7 } else { 5 };
+            form(Op::Wgmma(WgmmaOp::Multiply { a, b }), columns / 2, sources)
         }
         _ => Err(unknown_variant()),
     }
@@ -76,9 +80,16 @@ fn tcgen05_of_group(operation: &str, modifiers: &mut Modifiers) -> Decoding<Form
         "dealloc" => modifiers.require(&["b32"]).and(form(Op::Tcgen05(Tcgen05Op::Free), 0, 2)),
         "cp" => modifiers.require(&["32x128b", "warpx4"]).and(form(Op::Tcgen05(Tcgen05Op::CopyScales { pair }), 0, 2)),
         "mma" => {
-            modifiers.require(&["kind::mxf8f6f4", "block_scale"])?;
-            modifiers.take_any(&["scale_vec::1X", "block32"]);
-            form(Op::Tcgen05(Tcgen05Op::MultiplyScaled { pair }), 0, 7)
+            let kinds =
+                [("kind::f16", MmaKind::F16), ("kind::mxf8f6f4", MmaKind::Mxf8f6f4), ("kind::mxf4", MmaKind::Mxf4)];
+            let kind = modifiers.one_of(&kinds)?;
+            let op = Op::Tcgen05(Tcgen05Op::Multiply { kind, pair });
+            if kind == MmaKind::F16 {
+                return form(op, 0, 5);
+            }
+            modifiers.require(&["block_scale"])?;
+            modifiers.take_any(&["block32", if kind == MmaKind::Mxf4 { "scale_vec::2X" } else { "scale_vec::1X" }]);
+            form(op, 0, 7)
         }
         "commit" => {
             modifiers.require(&["mbarrier::arrive::one", "shared::cluster", "b64"])?;
