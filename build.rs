@@ -2,6 +2,10 @@
 
 #[path = "build/compile.rs"]
 mod compile;
+#[path = "build/gemm.rs"]
+mod gemm;
+#[path = "build/native.rs"]
+mod native;
 #[path = "build/toolchain.rs"]
 mod toolchain;
 #[path = "build/variants.rs"]
@@ -12,18 +16,28 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use compile::{Compiler, Kernel};
+use gemm::{Architecture, Family, Pipeline, Precision, Variant, define};
 use rayon::prelude::*;
 use toolchain::{DeepGemm, Nvcc, setting};
-use variants::{Architecture, Variant};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// The kernels that need no tensor cores, each with its field in the table.
-const PORTABLE: [(&str, &str); 4] = [
+const PORTABLE: [(&str, &str); 5] = [
     ("fill", "kernels/probe/fill.cu"),
     ("stamp", "kernels/probe/stamp.cu"),
+    ("read", "kernels/probe/read.cu"),
     ("dispatch", "kernels/alltoall/dispatch.cu"),
     ("combine", "kernels/alltoall/combine.cu"),
+];
+
+const MATRIX_LOOPS: [(Architecture, Precision); 6] = [
+    (Architecture::Blackwell, Precision::Fp4Fp8),
+    (Architecture::Blackwell, Precision::Fp8),
+    (Architecture::Blackwell, Precision::Fp4),
+    (Architecture::Blackwell, Precision::Bf16),
+    (Architecture::Hopper, Precision::Fp8),
+    (Architecture::Hopper, Precision::Bf16),
 ];
 
 fn main() -> ExitCode {
@@ -39,15 +53,16 @@ fn main() -> ExitCode {
 fn build() -> Result<()> {
     watch("kernels");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let kernels = match (Nvcc::find()?, DeepGemm::find()?) {
-        (Some(nvcc), Some(deepgemm)) => {
+    let kernels = match Nvcc::find()? {
+        Some(nvcc) => {
             // OUT_DIR is <target>/<profile>/build/<package>/out, so all profiles share this cache.
             let cache = out.ancestors().nth(4).unwrap_or(&out).join("cubins");
-            format!("Ok({})", kernel_table(&Compiler { nvcc, cache }, &deepgemm)?)
+            format!("Some({})", kernel_table(&Compiler { nvcc, cache }, DeepGemm::find()?.as_ref())?)
         }
-        (None, None) => without_kernels("nvcc and the DeepGEMM headers"),
-        (None, _) => without_kernels("nvcc"),
-        (_, None) => without_kernels("the DeepGEMM headers"),
+        None => {
+            println!("cargo::warning=building without GPU kernels, for lack of nvcc; `make build` installs it");
+            "None".into()
+        }
     };
     fs::write(out.join("kernels.rs"), kernels)?;
     if let Some(commit) = commit() {
@@ -56,46 +71,62 @@ fn build() -> Result<()> {
     Ok(())
 }
 
-fn without_kernels(missing: &str) -> String {
-    println!(
-        "cargo::warning=building without GPU kernels, for lack of {missing}; `make build` installs what is missing"
-    );
-    format!("Err({missing:?})")
-}
+fn kernel_table(compiler: &Compiler, deepgemm: Option<&DeepGemm>) -> Result<String> {
+    let mut variants = Vec::new();
+    match deepgemm {
+        Some(_) => variants.extend(variants::all(&extra_sm_counts()?)),
+        None => println!("cargo::warning=building without DeepGEMM, for lack of its headers; `make build` adds them"),
+    }
+    variants.extend(native::all());
 
-fn kernel_table(compiler: &Compiler, deepgemm: &DeepGemm) -> Result<String> {
     let threads = env::var("NUM_JOBS")?.parse()?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
-    let variants = variants::all(&extra_sm_counts()?);
-    let rows: Result<Vec<_>> =
+    let rows: Result<String> =
         pool.install(|| variants.par_iter().map(|variant| variant_row(compiler, deepgemm, variant)).collect());
+    let matrix_loops: Result<String> =
+        pool.install(|| MATRIX_LOOPS.par_iter().map(|&kind| matrix_loop_row(compiler, kind)).collect());
     let (major, minor) = compiler.nvcc.release;
     let portable = PORTABLE.map(|(field, source)| Ok(format!("{field}: {},\n", portable_row(compiler, source)?)));
     Ok(format!(
-        "Kernels {{ nvcc: {:?}, nvcc_release: ({major}, {minor}), deepgemm: {:?},\n{} variants: &[\n{}] }}",
+        "Kernels {{ nvcc: {:?}, nvcc_release: ({major}, {minor}), deepgemm: {:?},\n{} variants: &[\n{}],\n\
+         matrix_loops: &[\n{}] }}",
         compiler.nvcc.version,
-        format!("{}+{}", deepgemm.version, &deepgemm.digest[..8]),
+        deepgemm.map(|deepgemm| format!("{}+{}", deepgemm.version, &deepgemm.digest[..8])),
         portable.into_iter().collect::<Result<String>>()?,
-        rows?.concat(),
+        rows?,
+        matrix_loops?,
     ))
 }
 
-fn variant_row(compiler: &Compiler, deepgemm: &DeepGemm, variant: &Variant) -> Result<String> {
-    let Variant { architecture, sms, tile_tokens, tile_columns, scale_block, threads, stages, .. } = variant;
-    let (source, target) = (variant.source(), architecture.target());
-    let compiled =
-        compiler.compile(&Kernel { source, target, defines: variant.defines(), deepgemm: Some(deepgemm) })?;
-    let precision = if variant.weight_bits == 4 { "Fp4Fp8" } else { "Fp8" };
+fn variant_row(compiler: &Compiler, deepgemm: Option<&DeepGemm>, variant: &Variant) -> Result<String> {
+    let Variant { family, architecture, precision, sms, tile, tile_tokens, tile_columns, .. } = variant;
+    let Variant { cluster, threads, pipeline: Pipeline { stages, shared_bytes }, largest_k, .. } = variant;
+    let compiled = compiler.compile(&Kernel {
+        source: variant.source,
+        target: architecture.target(),
+        defines: variant.defines.clone(),
+        deepgemm: deepgemm.filter(|_| *family == Family::DeepGemm),
+    })?;
     Ok(format!(
-        "Variant {{ architecture: Architecture::{architecture:?}, precision: Precision::{precision}, sms: {sms}, \
-         tile: {:?}, tile_tokens: {tile_tokens}, tile_columns: {tile_columns}, scale_block: {scale_block}, \
-         cluster: {}, threads: {threads}, stages: {stages}, shared_bytes: {}, largest_k: {}, entry: {:?}, \
-         cubin: include_bytes!({:?}) }},\n",
-        variant.tile_name(),
-        variant.cluster(),
-        variant.shared_bytes,
-        variant.largest_k,
-        compiled.entry,
+        "Variant {{ family: Family::{family:?}, architecture: Architecture::{architecture:?}, \
+         precision: Precision::{precision:?}, sms: {sms:?}, tile: {tile:?}, tile_tokens: {tile_tokens}, \
+         tile_columns: {tile_columns}, cluster: {cluster}, threads: {threads}, stages: {stages}, \
+         shared_bytes: {shared_bytes}, largest_k: {largest_k}, entry: {:?}, cubin: include_bytes!({:?}) }},\n",
+        compiled.entry, compiled.cubin,
+    ))
+}
+
+fn matrix_loop_row(compiler: &Compiler, (architecture, precision): (Architecture, Precision)) -> Result<String> {
+    let entry = format!("matrix_{}_{}", architecture.label(), precision.label());
+    let compiled = compiler.compile(&Kernel {
+        source: &format!("kernels/probe/matrix_{}.cu", architecture.label()),
+        target: architecture.target(),
+        defines: vec![define("ENTRY", &entry), define("PRECISION", format!("k{precision:?}"))],
+        deepgemm: None,
+    })?;
+    Ok(format!(
+        "MatrixLoop {{ architecture: Architecture::{architecture:?}, precision: Precision::{precision:?}, \
+         entry: {entry:?}, cubin: include_bytes!({:?}) }},\n",
         compiled.cubin,
     ))
 }

@@ -1,169 +1,142 @@
 //! The one table of DeepGEMM variants. Stages, threads and shared memory follow DeepGEMM's own heuristics.
 
-const SHARED_MEMORY_CAPACITY: u32 = 232_448;
-const TILE_K: u32 = 128;
+use std::collections::BTreeSet;
+
+use crate::gemm::{Architecture, Family, Pipeline, Precision, STEP_BYTES, Variant, define};
 
 /// The SM count is compiled in. These are the catalogue's GPUs, and the 4 SMs of the emulated ones.
 const BLACKWELL_SM_COUNTS: [u32; 3] = [4, 148, 152];
 const HOPPER_SM_COUNTS: [u32; 4] = [4, 78, 114, 132];
 
-const BLACKWELL_TOKEN_TILES: [u32; 8] = [16, 32, 64, 96, 128, 160, 192, 256];
+const ALL_TOKEN_TILES: &[u32] = &[16, 32, 64, 96, 128, 160, 192, 256];
+/// Each tile takes seconds to compile for each SM count, so the rarer precisions get fewer.
+const FEW_TOKEN_TILES: &[u32] = &[16, 64, 128, 256];
+const BLACKWELL_TILES: [(Precision, &[u32]); 4] = [
+    (Precision::Fp4Fp8, ALL_TOKEN_TILES),
+    (Precision::Fp8, ALL_TOKEN_TILES),
+    (Precision::Fp4, FEW_TOKEN_TILES),
+    (Precision::Bf16, FEW_TOKEN_TILES),
+];
 
-/// Tokens, columns and multicast. DeepGEMM picks 192 columns for most MoE shapes; 128 evens out a short launch.
+/// Tokens, columns and multicast. DeepGEMM picks the wide tile for most MoE shapes; 128 evens out a short launch.
 /// 128×192 without multicast is left out, because it spills registers.
-const HOPPER_TILES: [(u32, u32, Multicast); 5] = [
-    (64, 128, Multicast::None),
-    (64, 192, Multicast::None),
-    (128, 128, Multicast::None),
-    (128, 128, Multicast::Tokens),
-    (128, 192, Multicast::Weights),
+const HOPPER_TILES: [(Precision, u32, u32, Multicast); 9] = [
+    (Precision::Fp8, 64, 128, Multicast::None),
+    (Precision::Fp8, 64, 192, Multicast::None),
+    (Precision::Fp8, 128, 128, Multicast::None),
+    (Precision::Fp8, 128, 128, Multicast::Tokens),
+    (Precision::Fp8, 128, 192, Multicast::Weights),
+    (Precision::Bf16, 64, 128, Multicast::None),
+    (Precision::Bf16, 64, 256, Multicast::None),
+    (Precision::Bf16, 128, 128, Multicast::Tokens),
+    (Precision::Bf16, 128, 256, Multicast::Weights),
 ];
 
 /// Hopper keeps a tile's weight scales in shared memory, so K is bounded by the room set aside for them.
-const HOPPER_LARGEST_K: u32 = 32_768;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Architecture {
-    Blackwell,
-    Hopper,
-}
+const HOPPER_LARGEST_SCALED_K: u32 = 32_768;
 
 /// The operand that the two CTAs of a cluster share.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Multicast {
+#[derive(Clone, Copy, PartialEq)]
+enum Multicast {
     None,
     Tokens,
     Weights,
 }
 
-pub struct Variant {
-    pub architecture: Architecture,
-    pub weight_bits: u32,
-    pub scale_block: u32,
-    pub sms: u32,
-    pub tile_tokens: u32,
-    pub tile_columns: u32,
-    pub multicast: Multicast,
-    pub threads: u32,
-    pub stages: u32,
-    pub shared_bytes: u32,
-    pub largest_k: u32,
-}
-
 pub fn all(extra_sm_counts: &[u32]) -> Vec<Variant> {
-    let with_extras =
-        |counts: &[u32]| -> std::collections::BTreeSet<u32> { counts.iter().chain(extra_sm_counts).copied().collect() };
+    let with_extras = |counts: &[u32]| -> BTreeSet<u32> { counts.iter().chain(extra_sm_counts).copied().collect() };
     let mut variants = Vec::new();
     for sms in with_extras(&BLACKWELL_SM_COUNTS) {
-        // MXFP4 has a scale for 32 weights. For FP8, DeepGEMM's default is one for 128.
-        for (weight_bits, scale_block) in [(4, 32), (8, 128)] {
-            variants.extend(BLACKWELL_TOKEN_TILES.map(|tokens| blackwell(sms, weight_bits, scale_block, tokens)));
+        for (precision, tiles) in BLACKWELL_TILES {
+            variants.extend(tiles.iter().map(|&tokens| blackwell(sms, precision, tokens)));
         }
     }
     for sms in with_extras(&HOPPER_SM_COUNTS) {
-        variants.extend(HOPPER_TILES.map(|(tokens, columns, multicast)| hopper(sms, tokens, columns, multicast)));
+        variants.extend(HOPPER_TILES.map(|tile| hopper(sms, tile)));
     }
     variants
 }
 
-fn blackwell(sms: u32, weight_bits: u32, scale_block: u32, tile_tokens: u32) -> Variant {
+fn blackwell(sms: u32, precision: Precision, tile_tokens: u32) -> Variant {
     const COLUMNS: u32 = 128;
     const MOST_STAGES: u32 = 32;
     let output = 2 * 16 * COLUMNS * 2;
     let barriers = (3 * MOST_STAGES + 7) * 8 + 4;
-    // Each CTA of a pair holds half the tokens, and FP4 weights are unpacked to a byte each.
-    let operands = (tile_tokens / 2 + COLUMNS) * TILE_K;
-    let scales = (tile_tokens.next_multiple_of(128) + COLUMNS) * 4;
-    let (stages, shared_bytes) = deepest_pipeline(output + barriers, operands + scales, MOST_STAGES);
-    Variant {
+    // Each CTA of a pair holds half the tokens. Beside FP8 tokens, FP4 weights are unpacked to a byte each.
+    let operands = (tile_tokens / 2 + COLUMNS) * STEP_BYTES;
+    let scales = (tile_tokens.next_multiple_of(128) + COLUMNS) * precision.scale_words() * 4;
+    let variant = Variant {
+        family: Family::DeepGemm,
         architecture: Architecture::Blackwell,
-        weight_bits,
-        scale_block,
-        sms,
+        precision,
+        sms: Some(sms),
+        tile: format!("{tile_tokens}x{COLUMNS}"),
         tile_tokens,
         tile_columns: COLUMNS,
-        multicast: Multicast::Tokens,
+        cluster: 2,
         threads: 256,
-        stages,
-        shared_bytes,
+        pipeline: Pipeline::deepest(output + barriers, operands + scales, MOST_STAGES),
         largest_k: u32::MAX,
-    }
+        source: match precision {
+            Precision::Fp4Fp8 | Precision::Fp8 => "kernels/gemm/deepgemm_sm100.cu",
+            Precision::Fp4 => "kernels/gemm/deepgemm_sm100_fp4.cu",
+            Precision::Bf16 => "kernels/gemm/deepgemm_sm100_bf16.cu",
+        },
+        defines: Vec::new(),
+    };
+    with_defines(variant, sms, Multicast::Tokens)
 }
 
-fn hopper(sms: u32, tile_tokens: u32, tile_columns: u32, multicast: Multicast) -> Variant {
+fn hopper(sms: u32, (precision, tile_tokens, tile_columns, multicast): (Precision, u32, u32, Multicast)) -> Variant {
     const MOST_STAGES: u32 = 16;
+    let is_scaled = precision == Precision::Fp8;
     let output = tile_tokens * tile_columns * 2;
     let barriers = 2 * MOST_STAGES * 8;
     let scale_rows = if tile_columns == 128 { 1 } else { 2 };
-    let weight_scales = scale_rows * HOPPER_LARGEST_K / TILE_K * 4;
-    let stage = (tile_tokens + tile_columns) * TILE_K + tile_tokens * 4;
-    let (stages, shared_bytes) = deepest_pipeline(output + barriers + weight_scales, stage, MOST_STAGES);
-    Variant {
+    let (weight_scales, token_scales) =
+        if is_scaled { (scale_rows * HOPPER_LARGEST_SCALED_K / 128 * 4, tile_tokens * 4) } else { (0, 0) };
+    let stage = (tile_tokens + tile_columns) * STEP_BYTES + token_scales;
+    let (cluster, suffix) = match multicast {
+        Multicast::None => (1, ""),
+        Multicast::Tokens => (2, "-mt"),
+        Multicast::Weights => (2, "-mw"),
+    };
+    let variant = Variant {
+        family: Family::DeepGemm,
         architecture: Architecture::Hopper,
-        weight_bits: 8,
-        scale_block: 128,
-        sms,
+        precision,
+        sms: Some(sms),
+        tile: format!("{tile_tokens}x{tile_columns}{suffix}"),
         tile_tokens,
         tile_columns,
-        multicast,
+        cluster,
         // One warpgroup loads, and one multiplies each 64 tokens.
         threads: 128 + tile_tokens / 64 * 128,
-        stages,
-        shared_bytes,
-        largest_k: HOPPER_LARGEST_K,
-    }
+        pipeline: Pipeline::deepest(output + barriers + weight_scales, stage, MOST_STAGES),
+        largest_k: if is_scaled { HOPPER_LARGEST_SCALED_K } else { u32::MAX },
+        source: if is_scaled { "kernels/gemm/deepgemm_sm90.cu" } else { "kernels/gemm/deepgemm_sm90_bf16.cu" },
+        defines: Vec::new(),
+    };
+    with_defines(variant, sms, multicast)
 }
 
-/// The stages that fit in shared memory, and the bytes that they take.
-fn deepest_pipeline(fixed_bytes: u32, stage_bytes: u32, most_stages: u32) -> (u32, u32) {
-    let stages = ((SHARED_MEMORY_CAPACITY - fixed_bytes) / stage_bytes).min(most_stages);
-    (stages, fixed_bytes + stages * stage_bytes)
-}
-
-impl Variant {
-    pub fn source(&self) -> &'static str {
-        match self.architecture {
-            Architecture::Blackwell => "kernels/gemm/deepgemm_sm100.cu",
-            Architecture::Hopper => "kernels/gemm/deepgemm_sm90.cu",
-        }
-    }
-
-    pub fn cluster(&self) -> u32 {
-        if self.multicast == Multicast::None { 1 } else { 2 }
-    }
-
-    pub fn tile_name(&self) -> String {
-        let suffix = match (self.architecture, self.multicast) {
-            (Architecture::Blackwell, _) | (_, Multicast::None) => "",
-            (_, Multicast::Tokens) => "-mt",
-            (_, Multicast::Weights) => "-mw",
-        };
-        format!("{}x{}{suffix}", self.tile_tokens, self.tile_columns)
-    }
-
-    pub fn defines(&self) -> Vec<String> {
-        [
-            ("WEIGHT_BITS", self.weight_bits),
-            ("SCALE_BLOCK", self.scale_block),
-            ("SMS", self.sms),
-            ("TILE_TOKENS", self.tile_tokens),
-            ("TILE_COLUMNS", self.tile_columns),
-            ("CLUSTER", self.cluster()),
-            ("MULTICAST_TOKENS", u32::from(self.multicast == Multicast::Tokens)),
-            ("THREADS", self.threads),
-            ("STAGES", self.stages),
-        ]
-        .map(|(name, value)| format!("-DRSTAR_{name}={value}"))
-        .into()
-    }
-}
-
-impl Architecture {
-    /// What follows `sm_` and `compute_`.
-    pub fn target(self) -> &'static str {
-        match self {
-            Self::Blackwell => "100f",
-            Self::Hopper => "90a",
-        }
-    }
+fn with_defines(variant: Variant, sms: u32, multicast: Multicast) -> Variant {
+    // MXFP4 has a scale for 32 weights. For FP8, DeepGEMM's default is one for 128.
+    let (weight_bits, scale_block) = match variant.precision {
+        Precision::Fp4Fp8 | Precision::Fp4 => (4, 32),
+        Precision::Fp8 => (8, 128),
+        Precision::Bf16 => (16, 0),
+    };
+    let defines = [
+        ("WEIGHT_BITS", weight_bits),
+        ("SCALE_BLOCK", scale_block),
+        ("SMS", sms),
+        ("TILE_TOKENS", variant.tile_tokens),
+        ("TILE_COLUMNS", variant.tile_columns),
+        ("CLUSTER", variant.cluster),
+        ("MULTICAST_TOKENS", u32::from(multicast == Multicast::Tokens)),
+        ("THREADS", variant.threads),
+        ("STAGES", variant.pipeline.stages),
+    ];
+    Variant { defines: defines.map(|(name, value)| define(name, value)).into(), ..variant }
 }

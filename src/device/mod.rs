@@ -10,7 +10,7 @@ use crate::spec::hardware::{DeviceId, Hardware, Kernel, Sensors};
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Mhz, Micros};
-use crate::spec::workload::{Cell, Work, Workspace};
+use crate::spec::workload::{Cell, Probe, Work, Workspace};
 
 /// A device whose buffers are allocated and filled.
 pub trait Device {
@@ -19,6 +19,11 @@ pub trait Device {
 
     /// Makes one sample out of at least `launches` launches of `work`, and returns how many it took.
     fn record(&mut self, work: &Work, launches: u32) -> Result<u32, DeviceError>;
+
+    /// Likewise for `probe`, and also returns the bytes or FLOPs of one launch. `None` if this device cannot run it.
+    fn record_probe(&mut self, _probe: Probe, _launches: u32) -> Result<Option<(u32, f64)>, DeviceError> {
+        Ok(None)
+    }
 
     /// Takes `samples` samples of what was last recorded, back to back.
     fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError>;
@@ -63,11 +68,11 @@ pub fn describe(id: DeviceId) -> Result<Hardware, DeviceError> {
     }
 }
 
-/// The kernels that this build has for `hardware`, the default first. Never empty.
+/// The kernels that this build has for `hardware`, the default first. Some GPUs have none.
 pub fn kernels(hardware: &Hardware) -> Result<Vec<Kernel>, DeviceError> {
     match &hardware.gpu {
         None => Ok(vec![cpu::kernel()]),
-        Some(gpu) => cuda::kernels(hardware, gpu),
+        Some(_) => cuda::kernels(hardware),
     }
 }
 

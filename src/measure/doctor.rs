@@ -40,7 +40,7 @@ pub fn this_build() -> Build {
         rstar: env!("CARGO_PKG_VERSION").into(),
         commit: option_env!("RSTAR_COMMIT").map(Into::into),
         nvcc: built().ok().map(|kernels| kernels.nvcc.into()),
-        deepgemm: built().ok().map(|kernels| kernels.deepgemm.into()),
+        deepgemm: built().ok().and_then(|kernels| kernels.deepgemm).map(Into::into),
     }
 }
 
@@ -129,17 +129,20 @@ fn awkward_work(kernel: &Kernel, tile: &Tile, processors: u32) -> Work {
 
 fn built_in() -> Vec<BuiltKernel> {
     let variants = built().map_or(&[][..], |kernels| kernels.variants);
-    let mut kinds: Vec<_> =
-        variants.iter().map(|variant| (variant.architecture.to_string(), variant.precision)).collect();
-    kinds.sort();
-    kinds.dedup();
-    let describe = |(target, precision): (String, Precision)| {
-        let is_kind = |variant: &&Variant| variant.architecture.to_string() == target && variant.precision == precision;
-        let sm_counts =
-            Vec::from_iter(variants.iter().filter(is_kind).map(|variant| variant.sms).collect::<BTreeSet<_>>());
-        let tiles = variants.iter().filter(is_kind).filter(|variant| variant.sms == sm_counts[0]);
-        let tiles = tiles.map(|v| BuiltTile { name: v.tile, stages: v.stages, shared_bytes: v.shared_bytes }).collect();
-        BuiltKernel { kernel: "deepgemm", target, precision, sm_counts, tiles }
+    let kind = |variant: &Variant| (variant.architecture.to_string(), variant.precision, variant.family);
+    let mut variants = Vec::from_iter(variants);
+    variants.sort_by_key(|variant| kind(variant));
+    let tile = |variant: &&Variant| BuiltTile {
+        name: variant.tile,
+        stages: variant.stages,
+        shared_bytes: variant.shared_bytes,
+        weight_bytes_in_flight: variant.weight_bytes_in_flight(),
     };
-    kinds.into_iter().map(describe).collect()
+    let describe = |variants: &[&Variant]| {
+        let (target, precision, family) = kind(variants[0]);
+        let sm_counts = Vec::from_iter(variants.iter().filter_map(|variant| variant.sms).collect::<BTreeSet<_>>());
+        let tiles = variants.iter().filter(|variant| variant.sms == variants[0].sms).map(tile).collect();
+        BuiltKernel { kernel: family.name(), target, precision, sm_counts, tiles }
+    };
+    variants.chunk_by(|a, b| kind(a) == kind(b)).map(describe).collect()
 }

@@ -29,6 +29,7 @@ pub struct BuiltKernel {
     pub kernel: &'static str,
     pub target: String,
     pub precision: Precision,
+    /// Empty where the count is a run-time value.
     pub sm_counts: Vec<u32>,
     pub tiles: Vec<BuiltTile>,
 }
@@ -38,6 +39,8 @@ pub struct BuiltTile {
     pub name: &'static str,
     pub stages: u32,
     pub shared_bytes: u32,
+    /// The packed weights that the pipeline of one SM holds.
+    pub weight_bytes_in_flight: u32,
 }
 
 #[derive(Debug, Serialize)]

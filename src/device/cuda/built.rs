@@ -5,19 +5,21 @@ use std::fmt;
 use crate::device::DeviceError;
 use crate::spec::precision::Precision;
 
-/// The kernels, or what the build lacked.
-static BUILT: Result<Kernels, &str> = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+/// `None` if the build found no nvcc.
+static BUILT: Option<Kernels> = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 pub struct Kernels {
     pub nvcc: &'static str,
     pub nvcc_release: (u32, u32),
-    /// The version, and a digest of the headers.
-    pub deepgemm: &'static str,
+    /// The version, and a digest of the headers. `None` if the build did not find them.
+    pub deepgemm: Option<&'static str>,
     pub fill: Portable,
     pub stamp: Portable,
+    pub read: Portable,
     pub dispatch: Portable,
     pub combine: Portable,
     pub variants: &'static [Variant],
+    pub matrix_loops: &'static [MatrixLoop],
 }
 
 /// A kernel that runs on any GPU from Ampere on.
@@ -28,16 +30,24 @@ pub struct Portable {
     pub ptx: &'static str,
 }
 
-/// One instance of DeepGEMM's template. `build/variants.rs` explains the values.
-pub struct Variant {
+/// A pure tensor-core loop.
+pub struct MatrixLoop {
     pub architecture: Architecture,
     pub precision: Precision,
-    pub sms: u32,
+    pub entry: &'static str,
+    pub cubin: &'static [u8],
+}
+
+/// One GEMM kernel. `build/variants.rs` and `build/native.rs` explain the values.
+pub struct Variant {
+    pub family: Family,
+    pub architecture: Architecture,
+    pub precision: Precision,
+    /// `None` where the count is a run-time value.
+    pub sms: Option<u32>,
     pub tile: &'static str,
     pub tile_tokens: u32,
     pub tile_columns: u32,
-    /// The values along K that share a scale.
-    pub scale_block: u32,
     pub cluster: u32,
     pub threads: u32,
     pub stages: u32,
@@ -45,6 +55,36 @@ pub struct Variant {
     pub largest_k: u32,
     pub entry: &'static str,
     pub cubin: &'static [u8],
+}
+
+impl Variant {
+    /// The values along K that one stage holds: 128 bytes of tokens.
+    pub fn step_k(&self) -> u32 {
+        (128.0 / self.precision.bytes_per_input()) as u32
+    }
+
+    /// The weights that one SM's pipeline holds, as they are packed in memory and without their scales.
+    pub fn weight_bytes_in_flight(&self) -> u32 {
+        let row_bytes = if self.precision == Precision::Fp4Fp8 { 64 } else { 128 };
+        self.stages * self.tile_columns * row_bytes
+    }
+}
+
+/// In order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    DeepGemm,
+    Native,
+}
+
+impl Family {
+    /// As `--kernel` takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DeepGemm => "deepgemm",
+            Self::Native => "native",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,10 +113,11 @@ impl fmt::Display for Architecture {
 }
 
 pub fn built() -> Result<&'static Kernels, DeviceError> {
-    BUILT.as_ref().map_err(|missing| {
-        DeviceError::Unusable(format!(
-            "this rstar has no GPU kernels, because it was built without {missing}. Run `make build` in its source \
-             folder, which installs what is missing, or build again with NVCC and DEEPGEMM_DIR set"
-        ))
+    BUILT.as_ref().ok_or_else(|| {
+        DeviceError::Unusable(
+            "this rstar has no GPU kernels, because it was built without nvcc. Run `make build` in its source folder, \
+             which installs what is missing, or build again with NVCC set"
+                .into(),
+        )
     })
 }

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use rayon::prelude::*;
 
-use super::built::{Architecture, built};
-use crate::spec::catalogue::Catalogue;
+use super::built::{Architecture, Variant, built};
+use crate::spec::precision::Precision;
 
 fn cuobjdump(image: &[u8], flag: &str) -> String {
     let tools = concat!(env!("CARGO_MANIFEST_DIR"), "/.toolchain/disassembler");
@@ -18,20 +18,44 @@ fn cuobjdump(image: &[u8], flag: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+fn multiply_opcode(architecture: Architecture, precision: Precision) -> &'static str {
+    match (architecture, precision) {
+        (Architecture::Blackwell, Precision::Fp4) => "UTCOMMA",
+        (Architecture::Blackwell, Precision::Bf16) => "UTCHMMA",
+        (Architecture::Blackwell, _) => "UTCQMMA",
+        (Architecture::Hopper, Precision::Bf16) => "HGMMA",
+        (Architecture::Hopper, _) => "QGMMA",
+    }
+}
+
+fn assert_holds_without_spills(name: &str, cubin: &[u8], opcodes: &[&str]) {
+    let sass = cuobjdump(cubin, "--dump-sass");
+    let holds = |opcode| sass.split([' ', '.', '\t']).any(|word| word == opcode);
+    for opcode in opcodes {
+        assert!(holds(*opcode), "{name} lacks {opcode}");
+    }
+    assert!(!holds("LDL") && !holds("STL"), "{name} uses local memory");
+    let usage = cuobjdump(cubin, "--dump-resource-usage");
+    assert!(usage.contains("STACK:0 ") && usage.contains("LOCAL:0 "), "{name}: {usage}");
+}
+
 #[test]
-fn every_cubin_uses_tensor_cores_and_bulk_copies_without_spills() {
+fn every_gemm_uses_tensor_cores_and_bulk_copies_without_spills() {
     built().unwrap().variants.par_iter().for_each(|variant| {
-        let name = format!("{} {} {} on {} SMs", variant.architecture, variant.precision, variant.tile, variant.sms);
-        let sass = cuobjdump(variant.cubin, "--dump-sass");
-        let holds = |opcode| sass.split([' ', '.', '\t']).any(|word| word == opcode);
-        let multiply = if variant.architecture == Architecture::Blackwell { "UTCQMMA" } else { "QGMMA" };
-        for opcode in [multiply, "UTMALDG", "UTMASTG"] {
-            assert!(holds(opcode), "{name} lacks {opcode}");
-        }
-        assert!(!holds("LDL") && !holds("STL"), "{name} uses local memory");
-        let usage = cuobjdump(variant.cubin, "--dump-resource-usage");
-        assert!(usage.contains("STACK:0 ") && usage.contains("LOCAL:0 "), "{name}: {usage}");
+        let Variant { family, architecture, precision, tile, sms, .. } = *variant;
+        let name = format!("{} {architecture} {precision} {tile} on {sms:?} SMs", family.name());
+        let opcodes = [multiply_opcode(architecture, precision), "UTMALDG", "UTMASTG"];
+        assert_holds_without_spills(&name, variant.cubin, &opcodes);
     });
+}
+
+#[test]
+fn every_matrix_loop_uses_the_tensor_cores_of_its_precision_without_spills() {
+    let loops = built().unwrap().matrix_loops;
+    assert_eq!(loops.len(), 6);
+    for it in loops {
+        assert_holds_without_spills(it.entry, it.cubin, &[multiply_opcode(it.architecture, it.precision)]);
+    }
 }
 
 #[test]
@@ -48,14 +72,10 @@ fn dispatch_and_combine_store_16_bytes_a_thread_and_fence_at_system_scope_withou
 }
 
 #[test]
-fn every_blackwell_and_hopper_gpu_of_the_catalogue_has_its_kernels() {
-    let catalogue = Catalogue::load(None).unwrap();
-    let gpus: Vec<_> = catalogue.all().filter(|gpu| Architecture::of(gpu.compute_capability).is_some()).collect();
-    assert_eq!(gpus.len(), 9);
-    for gpu in gpus {
-        let kernels = crate::device::kernels(&gpu.as_hardware()).unwrap();
-        let precisions: Vec<_> = kernels.iter().map(|kernel| kernel.precision.name()).collect();
-        assert_eq!(precisions, if gpu.fp4_tflops.is_some() { &["fp4-fp8", "fp8"][..] } else { &["fp8"] });
-        assert!(kernels.iter().all(|kernel| (2..=8).contains(&kernel.tiles.len())), "{}", gpu.name);
+fn the_read_probe_loads_16_bytes_a_thread_eight_times_over_without_spills() {
+    let read = &built().unwrap().read;
+    for cubin in [read.blackwell, read.hopper] {
+        assert_eq!(cuobjdump(cubin, "--dump-sass").matches("LDG.E.128").count(), 8);
+        assert_holds_without_spills("read", cubin, &["STG"]);
     }
 }

@@ -8,17 +8,29 @@ use cudarc::driver::sys::{self, CUfunction_attribute};
 use cudarc::driver::{CudaFunction, CudaStream};
 use cudarc::nvrtc::Ptx;
 
-use super::built::{Architecture, Portable, Variant};
+use super::built::{Architecture, Portable};
 use crate::device::DeviceError;
 
 /// A loaded kernel, with the stream and the grid that it is launched on.
 pub struct Function {
     stream: Arc<CudaStream>,
     function: CudaFunction,
-    blocks: u32,
+    grid: Grid,
+}
+
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub blocks: u32,
     threads: u32,
     cluster: u32,
     shared_bytes: u32,
+}
+
+impl Grid {
+    /// One block for each SM, in whole clusters.
+    pub fn filling(sms: u32, cluster: u32, threads: u32, shared_bytes: u32) -> Self {
+        Self { blocks: sms / cluster * cluster, threads, cluster, shared_bytes }
+    }
 }
 
 /// The address of one kernel argument.
@@ -46,18 +58,20 @@ impl Function {
                 error.0
             ))
         })?;
-        Ok(Self { stream: stream.clone(), function, blocks, threads, cluster: 1, shared_bytes: 0 })
+        Ok(Self { stream: stream.clone(), function, grid: Grid { blocks, threads, cluster: 1, shared_bytes: 0 } })
     }
 
-    pub fn of_variant(stream: &Arc<CudaStream>, variant: &Variant) -> Result<Self, DeviceError> {
-        let Variant { sms, threads, cluster, shared_bytes, .. } = *variant;
-        let module = stream.context().load_module(Ptx::from_binary(variant.cubin.to_vec()))?;
-        let function = module.load_function(variant.entry)?;
+    pub fn of_cubin(stream: &Arc<CudaStream>, cubin: &[u8], entry: &str, grid: Grid) -> Result<Self, DeviceError> {
+        let function = stream.context().load_module(Ptx::from_binary(cubin.to_vec()))?.load_function(entry)?;
         function.set_attribute(
             CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            shared_bytes as i32,
+            grid.shared_bytes as i32,
         )?;
-        Ok(Self { stream: stream.clone(), function, blocks: sms, threads, cluster, shared_bytes })
+        Ok(Self { stream: stream.clone(), function, grid })
+    }
+
+    pub fn blocks(&self) -> u32 {
+        self.grid.blocks
     }
 
     /// # Safety
@@ -67,18 +81,19 @@ impl Function {
         // SAFETY: this is a plain C struct, and zero is the id of the attribute that means "ignore".
         let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (self.cluster, 1, 1);
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) =
+            (self.grid.cluster, 1, 1);
         let config = sys::CUlaunchConfig {
-            gridDimX: self.blocks,
+            gridDimX: self.grid.blocks,
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: self.threads,
+            blockDimX: self.grid.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
+            sharedMemBytes: self.grid.shared_bytes,
             hStream: self.stream.cu_stream(),
             attrs: &raw mut cluster,
-            numAttrs: u32::from(self.cluster > 1),
+            numAttrs: u32::from(self.grid.cluster > 1),
         };
         let function = self.function.cu_function();
         // SAFETY: the config and its attribute outlive the call, and the caller vouches for the arguments.

@@ -1,8 +1,8 @@
-//! Where DeepGEMM expects each operand and scale, and so what any output should be.
+//! Where the GEMM kernels expect each operand and scale, and so what any output should be.
 //!
 //! Tokens are `[row][k]` and weights `[expert][column][k]`. Scales differ by architecture.
 
-use super::built::{Architecture, Variant};
+use super::built::Architecture;
 use crate::device::random::{Format, Stream};
 use crate::spec::model::GemmShape;
 use crate::spec::precision::Precision;
@@ -15,34 +15,66 @@ pub struct Scaled<T> {
     pub scales: T,
 }
 
+/// How values are scaled, in blocks along K.
+#[derive(Clone, Copy)]
+enum Scaling {
+    None,
+    /// Blackwell: an exponent for each row and each block of this many values.
+    Exponents(u64),
+    /// Hopper: a float for each 128 values of a token, and for each square of 128 × 128 weights.
+    Floats,
+}
+
+const FLOAT_BLOCK: u64 = 128;
+
 #[derive(Clone, Copy)]
 pub struct Layout {
-    architecture: Architecture,
     precision: Precision,
-    scale_block: u64,
+    scaling: Scaling,
     seed: u64,
 }
 
 impl Layout {
-    pub fn new(variant: &Variant, seed: u64) -> Self {
-        let Variant { architecture, precision, scale_block, .. } = *variant;
-        Self { architecture, precision, scale_block: scale_block.into(), seed }
+    /// A GPU of no known architecture has no block-scaled kernel, and so gets no scales.
+    pub fn new(architecture: Option<Architecture>, precision: Precision, seed: u64) -> Self {
+        let scaling = match (architecture, precision) {
+            (None, _) | (_, Precision::Bf16) => Scaling::None,
+            (Some(Architecture::Hopper), _) => Scaling::Floats,
+            // For FP8, DeepGEMM's default is a scale for 128 values. The MX formats have one for 32.
+            (Some(Architecture::Blackwell), Precision::Fp8) => Scaling::Exponents(128),
+            (Some(Architecture::Blackwell), _) => Scaling::Exponents(32),
+        };
+        Self { precision, scaling, seed }
     }
 
     pub fn tokens(self) -> Scaled<Stream> {
-        self.streams(0, Format::E4m3)
+        let format = match self.precision {
+            Precision::Fp4 => Format::E2m1,
+            Precision::Bf16 => Format::Bf16,
+            _ => Format::E4m3,
+        };
+        self.streams(0, format)
     }
 
     pub fn weights(self, pool: usize) -> Scaled<Stream> {
-        self.streams(1 + pool as u64, if self.precision == Precision::Fp4Fp8 { Format::E2m1 } else { Format::E4m3 })
+        let format = if self.precision == Precision::Fp4Fp8 { Format::E2m1 } else { self.tokens().values.format };
+        self.streams(1 + pool as u64, format)
     }
 
     fn streams(self, tensor: u64, values: Format) -> Scaled<Stream> {
-        let scales =
-            if self.architecture == Architecture::Blackwell { Format::ExponentScale } else { Format::FloatScale };
+        let scales = if matches!(self.scaling, Scaling::Floats) { Format::FloatScale } else { Format::ExponentScale };
         Scaled {
             values: Stream::new(self.seed, 2 * tensor, values),
             scales: Stream::new(self.seed, 2 * tensor + 1, scales),
+        }
+    }
+
+    /// The values along K that share a scale.
+    fn scale_block(self) -> Option<u64> {
+        match self.scaling {
+            Scaling::None => None,
+            Scaling::Exponents(block) => Some(block),
+            Scaling::Floats => Some(FLOAT_BLOCK),
         }
     }
 
@@ -53,15 +85,12 @@ impl Layout {
 
     /// The 32-bit words that hold the scales of one row of length `k`.
     pub fn scale_words(self, k: u32) -> u64 {
-        u64::from(k).div_ceil(self.scale_block * self.scales_per_word())
+        self.scale_block().map_or(0, |block| u64::from(k).div_ceil(block * self.scales_per_word()))
     }
 
     /// The bytes of one expert.
     pub fn expert_bytes(self, shape: GemmShape) -> Scaled<u64> {
-        let scaled_rows = match self.architecture {
-            Architecture::Blackwell => u64::from(shape.n),
-            Architecture::Hopper => u64::from(shape.n) / self.scale_block,
-        };
+        let scaled_rows = u64::from(shape.n) / if matches!(self.scaling, Scaling::Floats) { FLOAT_BLOCK } else { 1 };
         Scaled {
             values: self.weights(0).values.format.bytes(shape.weights()),
             scales: scaled_rows * self.scale_words(shape.k) * 4,
@@ -76,10 +105,10 @@ impl Layout {
 
     fn weight_scale_index(self, shape: GemmShape, expert: u64, column: u64, block: u64) -> u64 {
         let first = expert * self.expert_bytes(shape).scales / 4 * self.scales_per_word();
-        match self.architecture {
-            Architecture::Blackwell => first + self.row_scale_index(column, shape.n.into(), block),
-            // One scale serves a square of weights, and they lie `[column][k]`.
-            Architecture::Hopper => first + column / self.scale_block * self.scale_words(shape.k) + block,
+        match self.scaling {
+            // The scales of the squares lie `[column][k]`.
+            Scaling::Floats => first + column / FLOAT_BLOCK * self.scale_words(shape.k) + block,
+            _ => first + self.row_scale_index(column, shape.n.into(), block),
         }
     }
 
@@ -98,12 +127,15 @@ impl Layout {
         let expert = u64::from(copy) * u64::from(work.experts()) + u64::from(cell.expert);
         let expert = expert % space.pools[pool].distinct_experts;
         let (tokens, weights) = (self.tokens(), self.weights(pool));
-        (0..k / self.scale_block).flat_map(move |block| {
-            let scale = tokens.scales.value(self.row_scale_index(row, rows, block))
-                * weights.scales.value(self.weight_scale_index(shape, expert, column, block));
-            let start = block * self.scale_block;
-            let inputs = tokens.values.values(row * k + start, self.scale_block);
-            let factors = weights.values.values(expert * shape.weights() + column * k + start, self.scale_block);
+        let block_len = self.scale_block().unwrap_or(k);
+        (0..k / block_len).flat_map(move |block| {
+            let scale = self.scale_block().map_or(1.0, |_| {
+                tokens.scales.value(self.row_scale_index(row, rows, block))
+                    * weights.scales.value(self.weight_scale_index(shape, expert, column, block))
+            });
+            let start = block * block_len;
+            let inputs = tokens.values.values(row * k + start, block_len);
+            let factors = weights.values.values(expert * shape.weights() + column * k + start, block_len);
             inputs.zip(factors).map(move |(input, factor)| input * factor * scale)
         })
     }

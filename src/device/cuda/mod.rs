@@ -10,11 +10,15 @@ mod deepgemm;
 mod driver;
 pub mod exchange;
 mod fill;
+mod gemm;
 mod launch;
 mod layout;
+mod native;
 pub mod nccl;
 pub mod nvml;
+mod offer;
 mod operands;
+mod probe;
 mod tensor_map;
 mod timer;
 
@@ -22,32 +26,50 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
-pub use deepgemm::kernels;
 pub use driver::{count, describe, is_installed};
+pub use offer::{absent_kernels, kernels};
 
-use self::built::Variant;
-use self::deepgemm::Launcher;
+use self::built::{Family, Variant, built};
 use self::driver::CudaVersion;
-use self::launch::Function;
+use self::gemm::Gemm;
+use self::launch::{Function, Grid};
 use self::layout::Layout;
+use self::native::Partials;
 use self::nvml::Monitor;
 use self::operands::Operands;
+use self::probe::{Multiplier, Reader};
 use self::timer::Timer;
 use super::{Batch, Device, DeviceError, Output, pool_for, unplanned};
+use crate::spec::hardware::Hardware;
 use crate::spec::threshold::Rates;
-use crate::spec::workload::{Cell, Work, Workspace};
+use crate::spec::workload::{Cell, Probe, Work, Workspace};
 
 pub struct Gpu {
     /// First, so that it is dropped before the memory and the kernels that it names.
     graph: Option<CudaGraph>,
     stream: Arc<CudaStream>,
     driver: CudaVersion,
+    hardware: Hardware,
     /// Each is loaded on first use, so that one which the driver rejects fails alone.
     variants: Vec<(&'static Variant, OnceCell<Function>)>,
     workspace: Workspace,
     operands: Operands,
+    /// These too are made on first use.
+    partials: OnceCell<Partials>,
+    reader: OnceCell<Reader>,
+    multiplier: OnceCell<Option<Multiplier>>,
     timer: Timer,
     monitor: Monitor,
+}
+
+/// Queues one launch on the given copy of the weights.
+type Launcher<'a> = Box<dyn Fn(u32) -> Result<(), DeviceError> + 'a>;
+
+fn get_or_make<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, DeviceError>) -> Result<&T, DeviceError> {
+    match cell.get() {
+        Some(made) => Ok(made),
+        None => make().map(|made| cell.get_or_init(|| made)),
+    }
 }
 
 /// The one stream that all of a process's work is on.
@@ -65,10 +87,9 @@ impl Gpu {
     pub fn open(index: u32, workspace: &Workspace) -> Result<Self, DeviceError> {
         let hardware = describe(index)?;
         let gpu = hardware.gpu.as_ref().ok_or_else(|| unplanned("a GPU has no details"))?;
-        let mut variants = deepgemm::variants(&hardware, gpu)?;
+        let mut variants = offer::variants(built()?, &hardware);
         variants.retain(|variant| variant.precision == workspace.precision);
-        let layout =
-            Layout::new(variants.first().ok_or_else(|| unplanned("no variant has the precision"))?, workspace.seed);
+        let layout = Layout::new(offer::architecture(&hardware), workspace.precision, workspace.seed);
 
         let stream = open_stream(index)?;
         Ok(Self {
@@ -78,37 +99,74 @@ impl Gpu {
             workspace: workspace.clone(),
             monitor: Monitor::start(gpu.uuid.clone()),
             operands: Operands::new(&stream, hardware.processors, layout, workspace)?,
+            partials: OnceCell::new(),
+            reader: OnceCell::new(),
+            multiplier: OnceCell::new(),
             timer: Timer::new(&stream, hardware.processors)?,
+            hardware,
             stream,
         })
     }
 
     /// Routes the rows of `work`. That outdates any recorded graph, which reads the same table.
-    fn launcher<'a>(&'a self, work: &'a Work) -> Result<Launcher<'a>, DeviceError> {
-        let found = self.variants.iter().find(|(variant, _)| variant.tile == work.tile.name);
-        let (variant, loaded) = found.ok_or_else(|| unplanned("no variant has the tile"))?;
-        let function = match loaded.get() {
-            Some(function) => function,
-            None => {
-                let function = Function::of_variant(&self.stream, variant)?;
-                loaded.get_or_init(|| function)
-            }
-        };
-        let pool = pool_for(&self.workspace, work)?;
+    fn launcher<'a>(&'a self, work: &'a Work, pool: usize) -> Result<Launcher<'a>, DeviceError> {
         self.operands.route(work)?;
-        Ok(Launcher { variant, function, operands: &self.operands, pool, work, driver: self.driver })
+        let gemm = self.gemm(work, pool)?;
+        Ok(match gemm.variant.family {
+            Family::DeepGemm => Box::new(move |copy| deepgemm::launch(&gemm, copy)),
+            Family::Native => {
+                let partials = get_or_make(&self.partials, || Partials::new(&self.stream, self.hardware.processors))?;
+                Box::new(move |copy| native::launch(&gemm, partials, copy))
+            }
+        })
+    }
+
+    fn gemm<'a>(&'a self, work: &'a Work, pool: usize) -> Result<Gemm<'a>, DeviceError> {
+        let is_wanted = |variant: &Variant| variant.family.name() == work.kernel && variant.tile == work.tile.name;
+        let found = self.variants.iter().find(|(variant, _)| is_wanted(variant));
+        let (variant, loaded) = found.ok_or_else(|| unplanned("no variant has the kernel and the tile"))?;
+        let grid = Grid::filling(self.hardware.processors, variant.cluster, variant.threads, variant.shared_bytes);
+        let function = get_or_make(loaded, || Function::of_cubin(&self.stream, variant.cubin, variant.entry, grid))?;
+        Ok(Gemm { variant, function, operands: &self.operands, pool, work, driver: self.driver })
+    }
+
+    /// A graph of `launches` launches, which take `copies` copies in turn.
+    fn capture(&self, launches: u32, copies: u32, launcher: Launcher) -> Result<CudaGraph, DeviceError> {
+        self.timer.capture(|| (0..launches).try_for_each(|launch| launcher(launch % copies)))
+    }
+
+    /// The graph, its launches, and the bytes of each.
+    fn capture_reads(&self, bytes: u64, launches: u32) -> Result<Option<(CudaGraph, u32, f64)>, DeviceError> {
+        let pools = self.operands.weights.iter().map(|pool| &pool.values);
+        let Some(pool) = pools.max_by_key(|pool| pool.len()) else { return Ok(None) };
+        let bytes = (bytes / Reader::VECTOR_BYTES).max(1) * Reader::VECTOR_BYTES;
+        let rotation = probe::read_rotation(bytes, pool.len(), self.hardware.cache_bytes.0, launches);
+        let Some((slots, launches)) = rotation else { return Ok(None) };
+        let reader = get_or_make(&self.reader, || Reader::load(&self.stream, self.hardware.processors))?;
+        let graph = self.capture(launches, slots, Box::new(|slot| reader.launch(pool, slot, bytes)))?;
+        Ok(Some((graph, launches, bytes as f64)))
+    }
+
+    /// The graph, its launches, and the FLOPs of each.
+    fn capture_matrix_loops(&self, launches: u32) -> Result<Option<(CudaGraph, u32, f64)>, DeviceError> {
+        let (sms, architecture) = (self.hardware.processors, offer::architecture(&self.hardware));
+        let load = || Multiplier::load(&self.stream, sms, architecture, self.workspace.precision, self.operands.layout);
+        let Some(multiplier) = get_or_make(&self.multiplier, load)? else { return Ok(None) };
+        let launches = launches.max(1);
+        Ok(Some((self.capture(launches, 1, Box::new(|_| multiplier.launch()))?, launches, multiplier.flops)))
     }
 }
 
 impl Device for Gpu {
     fn run_once(&mut self, work: &Work, cells: &[Cell]) -> Result<Vec<Output>, DeviceError> {
         self.graph = None;
-        let (launcher, copy) = (self.launcher(work)?, work.copies - 1);
+        let (pool, copy) = (pool_for(&self.workspace, work)?, work.copies - 1);
+        let launcher = self.launcher(work, pool)?;
         self.operands.poison_output(work)?;
-        launcher.launch(copy)?;
+        launcher(copy)?;
         self.stream.synchronize()?;
         let output = |&cell| {
-            let products = self.operands.layout.products(&self.workspace, launcher.pool, copy, work, cell);
+            let products = self.operands.layout.products(&self.workspace, pool, copy, work, cell);
             Ok(Output::of_sum(self.operands.read_output(work, cell)?, products, self.workspace.precision))
         };
         cells.iter().map(output).collect()
@@ -118,11 +176,22 @@ impl Device for Gpu {
         self.graph = None;
         // A graph freezes its addresses, so it must hold whole turns through the copies, or some would stay cached.
         let launches = launches.next_multiple_of(work.copies);
-        let launcher = self.launcher(work)?;
-        let graph =
-            self.timer.capture(|| (0..launches).try_for_each(|launch| launcher.launch(launch % work.copies)))?;
+        let launcher = self.launcher(work, pool_for(&self.workspace, work)?)?;
+        let graph = self.capture(launches, work.copies, launcher)?;
         self.graph = Some(graph);
         Ok(launches)
+    }
+
+    fn record_probe(&mut self, probe: Probe, launches: u32) -> Result<Option<(u32, f64)>, DeviceError> {
+        self.graph = None;
+        let captured = match probe {
+            Probe::Read(bytes) => self.capture_reads(bytes.0, launches)?,
+            Probe::Matrix => self.capture_matrix_loops(launches)?,
+        };
+        Ok(captured.map(|(graph, launches, amount)| {
+            self.graph = Some(graph);
+            (launches, amount)
+        }))
     }
 
     fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError> {

@@ -27,15 +27,18 @@ impl Operands {
         let filler = Filler::load(stream, sms)?;
         let random = |source: Stream, distinct_bytes: u64, bytes: u64| -> Result<Buffer, DeviceError> {
             let buffer = Buffer::new(stream, bytes)?;
-            filler.fill(&buffer, 0, distinct_bytes, source)?;
-            buffer.repeat(distinct_bytes.max(1))?;
+            if distinct_bytes > 0 {
+                filler.fill(&buffer, 0, distinct_bytes, source)?;
+                buffer.repeat(distinct_bytes)?;
+            }
             Ok(buffer)
         };
 
         let scale_words = space.pools.iter().map(|pool| layout.scale_words(pool.shape.k)).max().unwrap_or(0);
-        let scale_bytes = space.rows * scale_words * 4;
+        let (value_bytes, scale_bytes) =
+            (layout.tokens().values.format.bytes(space.inputs), space.rows * scale_words * 4);
         let tokens = Scaled {
-            values: random(layout.tokens().values, space.inputs, space.inputs)?,
+            values: random(layout.tokens().values, value_bytes, value_bytes)?,
             scales: random(layout.tokens().scales, scale_bytes, scale_bytes)?,
         };
         let mut weights = Vec::new();

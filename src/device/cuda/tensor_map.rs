@@ -9,7 +9,9 @@ use crate::device::DeviceError;
 #[derive(Clone, Copy)]
 pub enum Element {
     /// Packed in memory, and spread to a byte each in shared memory.
-    Fp4,
+    PaddedFp4,
+    /// Packed in shared memory too.
+    PackedFp4,
     Fp8,
     Bf16,
     /// Four exponent bytes.
@@ -30,7 +32,8 @@ impl Tensor<'_> {
     pub fn map(&self, driver: CudaVersion) -> Result<CUtensorMap, DeviceError> {
         let (swizzled, plain) = (Swizzle::CU_TENSOR_MAP_SWIZZLE_128B, Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE);
         let (data_type, bits, swizzle) = match self.element {
-            Element::Fp4 => (DataType::CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B, 4, swizzled),
+            Element::PackedFp4 => (DataType::CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN8B, 4, swizzled),
+            Element::PaddedFp4 => (DataType::CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B, 4, swizzled),
             Element::Fp8 => (DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 8, swizzled),
             Element::Bf16 => (DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 16, swizzled),
             Element::PackedScales => (DataType::CU_TENSOR_MAP_DATA_TYPE_INT32, 32, plain),
