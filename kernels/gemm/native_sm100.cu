@@ -11,6 +11,7 @@
 #include "../ptx/tcgen05.cuh"
 #include "native/output.cuh"
 #include "native/partials.cuh"
+#include "native/ring.cuh"
 
 namespace tcgen05 = ptx::tcgen05;
 
@@ -105,9 +106,7 @@ __device__ inline void load(Shared& shared, Schedule schedule, const Inputs& inp
                                    piece.row + block_rank() * (kTokens / 2), filled);
         }
     }
-    // The block must not leave while arrivals are on their way to it.
-#pragma unroll 1
-    for (uint32_t i = 0; i < kStages; ++i, stage.advance()) shared.emptied[stage.index].wait(stage.previous_parity());
+    await_last_arrivals(shared.emptied, stage);
 }
 
 // Turns each group of 4 × 32 words into 32 × 4, in place.
@@ -146,6 +145,11 @@ __device__ inline tcgen05::Scales scales_of(uint32_t step, uint32_t slice) {
     return {scale_column(word), scale_column(kWordsPerLoad + word * kTokenGroups), scale % 4};
 }
 
+template <typename Stage>
+__device__ uint32_t units_of(const Stage (&stages)[kStages], uint32_t stage) {
+    return tcgen05::units(stages) + stage * (sizeof(Stage) / 16);
+}
+
 __device__ inline void multiply(Shared& shared, Schedule schedule) {
     Ring<kStages> stage;
     Ring<kTilesAhead> tile;
@@ -153,27 +157,29 @@ __device__ inline void multiply(Shared& shared, Schedule schedule) {
     for (Piece piece; schedule.next(piece); tile.advance(), accumulator ^= kSecondAccumulator) {
         shared.drained[tile.index].wait(tile.previous_parity());
         for (uint32_t step = piece.first_step; step < piece.end_step; ++step, stage.advance()) {
+            const uint32_t weights = units_of(shared.weights, stage.index);
+            const uint32_t tokens = units_of(shared.tokens, stage.index);
+            const uint32_t scales = units_of(shared.scales, stage.index);
             shared.filled[stage.index].wait(stage.parity);
             tcgen05::fence_after_sync();
             // The tensor cores take copies and multiplications in order, so one set of scale columns is enough.
             if (brings_scales(piece, step)) {
 #pragma unroll
                 for (uint32_t group = 0; group < kScaleGroups; ++group) {
-                    tcgen05::copy_scales(scale_column(group), shared.scales[stage.index][group]);
+                    tcgen05::copy_scales(scale_column(group), scales + group * (sizeof(shared.scales[0][0]) / 16));
                 }
             }
-            const uint64_t weights = tcgen05::operand(shared.weights[stage.index]);
-            const uint64_t tokens = tcgen05::operand(shared.tokens[stage.index]);
 #pragma unroll
             for (uint32_t slice = 0; slice < kSlices; ++slice) {
-                const uint32_t along = slice * kSliceBytes / 16;
-                tcgen05::multiply<kPrecision, kTokens>(accumulator, weights + along, tokens + along,
-                                                       scales_of(step, slice), slice > 0 || step > piece.first_step);
+                tcgen05::multiply<kPrecision, kTokens>(accumulator, tcgen05::operand(weights, slice),
+                                                       tcgen05::operand(tokens, slice), scales_of(step, slice),
+                                                       slice > 0 || step > piece.first_step);
             }
             tcgen05::commit(shared.emptied[stage.index]);
         }
         tcgen05::commit(shared.multiplied[tile.index]);
     }
+    await_last_arrivals(shared.drained, tile);
 }
 
 // A warp has 32 lanes of tensor memory, which are 32 columns of the output, and reads them as two fragments of 16.

@@ -10,6 +10,7 @@
 #include "../ptx/wgmma.cuh"
 #include "native/output.cuh"
 #include "native/partials.cuh"
+#include "native/ring.cuh"
 
 namespace wgmma = ptx::wgmma;
 
@@ -73,13 +74,7 @@ __device__ inline void load(Shared& shared, Schedule schedule, const Inputs& inp
             ptx::load_box(shared.token_scales[stage.index], inputs.token_scales, piece.row, step, filled);
         }
     }
-    // The block must not leave while arrivals are on their way to it.
-    if constexpr (kCluster > 1) {
-#pragma unroll 1
-        for (uint32_t i = 0; i < kStages; ++i, stage.advance()) {
-            shared.emptied[stage.index].wait(stage.previous_parity());
-        }
-    }
+    if constexpr (kCluster > 1) await_last_arrivals(shared.emptied, stage);
 }
 
 // These are too small for the copy engine. A warp of their own fetches 32 steps' worth at once, and stalls nobody else.

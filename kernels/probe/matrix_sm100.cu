@@ -21,18 +21,17 @@ struct Shared {
 __device__ inline void multiply(Shared& shared, uint32_t rounds) {
     if constexpr (kPrecision != Precision::kBf16) {
         for (uint32_t group = 0; group < kScaleGroups; ++group) {
-            tcgen05::copy_scales(kTokens + group * tcgen05::kScaleGroupColumns, shared.scales[group]);
+            tcgen05::copy_scales(kTokens + group * tcgen05::kScaleGroupColumns, tcgen05::units(shared.scales[group]));
         }
     }
-    const uint64_t weights = tcgen05::operand(shared.weights), tokens = tcgen05::operand(shared.tokens);
+    const uint32_t weights = tcgen05::units(shared.weights), tokens = tcgen05::units(shared.tokens);
 #pragma unroll 1
     for (uint32_t round = 0; round < rounds; ++round) {
 #pragma unroll
         for (uint32_t slice = 0; slice < kSlices; ++slice) {
             // A slice of packed FP4 takes two scales.
             const uint32_t byte = kPrecision == Precision::kFp4 ? slice % 2 * 2 : slice;
-            const uint32_t along = slice * kSliceBytes / 16;
-            tcgen05::multiply<kPrecision, kTokens>(0, weights + along, tokens + along,
+            tcgen05::multiply<kPrecision, kTokens>(0, tcgen05::operand(weights, slice), tcgen05::operand(tokens, slice),
                                                    {kTokens, kTokens + tcgen05::kScaleGroupColumns, byte},
                                                    round > 0 || slice > 0);
         }
@@ -52,6 +51,7 @@ extern "C" __global__ void RSTAR_ENTRY(const uint4* weights, const uint4* tokens
         ptx::publish_mbarriers();
     }
     const bool is_first_warp = ptx::warp() == 0;
+    __syncthreads();
     ptx::sync_cluster<2>();
     if (is_first_warp) tcgen05::allocate_all(shared.tensor_memory);
     tcgen05::fence_before_sync();

@@ -28,18 +28,24 @@ __device__ inline void free_all() {
 __device__ inline void fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 __device__ inline void fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
+// Descriptors give a place in shared memory in units of 16 bytes. Sums of these are cheap for the issuing thread.
+__device__ inline uint32_t units(const void* place) { return (shared_address(place) & 0x3ffff) / 16; }
+
 // Describes K-major rows in shared memory, which come in groups of eight.
-__device__ inline uint64_t descriptor(const void* start, uint64_t group_bytes, uint64_t swizzle) {
+__device__ inline uint64_t descriptor(uint32_t start_units, uint64_t group_bytes, uint64_t swizzle) {
     constexpr uint64_t kVersion = 1;
-    return swizzle << 61 | kVersion << 46 | group_bytes / 16 << 32 | (shared_address(start) & 0x3ffff) / 16;
+    return swizzle << 61 | kVersion << 46 | group_bytes / 16 << 32 | start_units;
 }
 
-// Rows of one step, under the 128-byte swizzle.
-__device__ inline uint64_t operand(const void* start) { return descriptor(start, 8 * kStepBytes, 2); }
+// One slice of the rows of a step, under the 128-byte swizzle.
+__device__ inline uint64_t operand(uint32_t start_units, uint32_t slice) {
+    return descriptor(start_units + slice * kSliceBytes / 16, 8 * kStepBytes, 2);
+}
 
 // The word of row r must be at index r % 32 * 4 + r / 32. Each block's words go to its own tensor memory.
-__device__ inline void copy_scales(uint32_t column, const uint32_t* words) {
-    asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(column), "l"(descriptor(words, 8 * 16, 0))
+__device__ inline void copy_scales(uint32_t column, uint32_t start_units) {
+    asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(column),
+                 "l"(descriptor(start_units, 8 * 16, 0))
                  : "memory");
 }
 
@@ -73,7 +79,8 @@ __device__ void multiply(uint32_t column, uint64_t a, uint64_t b, Scales scales,
             : "memory");
     } else {
         constexpr uint32_t kE4m3 = 0, kPaddedE2m1 = 5;
-        constexpr uint32_t kFormats = (kPrecision == Precision::kFp4Fp8 ? kPaddedE2m1 : kE4m3) * kFormatA;
+        constexpr uint32_t kFormats =
+            (kPrecision == Precision::kFp4Fp8 ? kPaddedE2m1 : kE4m3) * kFormatA | kE4m3 * kFormatB;
         asm volatile(
             "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
             " tcgen05.mma.cta_group::2.kind::mxf8f6f4.block_scale [%0], %1, %2, %3, [%4], [%5], p; }" ::"r"(column),

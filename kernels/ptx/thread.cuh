@@ -32,13 +32,14 @@ __device__ inline void sync_threads(uint32_t barrier, uint32_t threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Releases nothing to the other blocks, since that would cost a fence of the whole GPU. Mbarriers have their own fence.
 template <uint32_t kBlocks>
 __device__ void sync_cluster() {
     __syncwarp();
     if constexpr (kBlocks == 1) {
         __syncthreads();
     } else {
-        asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+        asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
     }
 }
 

@@ -4,48 +4,60 @@ use serde_json::Value;
 
 use crate::harness::{Machine, items};
 
-fn failures(options: &str, arguments: &str, code: i32) -> Vec<Value> {
-    let report = Machine::new(options).rstar(&format!("doctor --json {arguments}")).exits(code).json();
+pub const BLACKWELL_VARIANTS: usize = 48;
+pub const HOPPER_VARIANTS: usize = 17;
+/// Every kernel has this tile, in every precision.
+const COMMON_TILE: &str = "--tile 64x128";
+
+pub fn failures(machine: &Machine, arguments: &str, code: i32) -> Vec<Value> {
+    let report = machine.rstar(&format!("doctor --json {arguments}")).exits(code).json();
     items(&report["devices"][0]["checks"]).iter().map(|check| check["failure"].clone()).collect()
 }
 
+#[track_caller]
+pub fn assert_right(options: &str, arguments: &str, variants: usize) {
+    assert_eq!(failures(&Machine::new(options), arguments, 0), vec![Value::Null; variants]);
+}
+
+// The default order, copies first, is run in `native.rs`, which also reads the log of that run.
 #[test]
-fn every_blackwell_tile_is_right_in_any_order_of_completion() {
-    for order in ["copies-first", "math-first", "reversed"] {
-        assert_eq!(failures(&format!("--gpu b200 --order {order}"), "", 0), vec![Value::Null; 16]);
+fn every_blackwell_tile_is_right_in_other_orders_of_completion() {
+    for order in ["math-first", "reversed"] {
+        assert_right(&format!("--gpu b200 --order {order}"), "", BLACKWELL_VARIANTS);
     }
 }
 
 #[test]
-fn every_hopper_tile_is_right_in_any_order_of_completion() {
-    for order in ["copies-first", "math-first", "reversed"] {
-        assert_eq!(failures(&format!("--gpu h100 --order {order}"), "", 0), vec![Value::Null; 5]);
+fn every_hopper_tile_is_right_in_other_orders_of_completion() {
+    for order in ["math-first", "reversed"] {
+        assert_right(&format!("--gpu h100 --order {order}"), "", HOPPER_VARIANTS);
     }
 }
 
 #[test]
 fn one_tile_is_right_at_each_real_sm_count() {
-    for sms in [148, 152] {
-        assert_eq!(failures(&format!("--gpu b200 --sms {sms}"), "--tile 32x128", 0), vec![Value::Null; 2]);
-    }
+    assert_right("--gpu b200 --sms 148", "--precision fp4-fp8 --tile 32x128", 2);
+    assert_right("--gpu b200 --sms 152", "--precision fp8 --tile 32x128", 2);
     for sms in [78, 114, 132] {
-        assert_eq!(failures(&format!("--gpu h100 --sms {sms}"), "--tile 128x192-mw", 0), [Value::Null]);
+        assert_right(&format!("--gpu h100 --sms {sms}"), "--tile 128x192-mw", 1);
     }
 }
 
 #[test]
-fn a_wrong_swizzle_or_descriptor_in_the_emulator_fails_every_tile() {
-    for (gpu, variants) in [("b200", 16), ("h100", 5)] {
+fn a_wrong_swizzle_or_descriptor_in_the_emulator_fails_every_kernel_and_precision() {
+    for (gpu, variants) in [("b200", 7), ("h100", 3)] {
         for fault in ["swizzle", "descriptor-offsets"] {
-            let failures = failures(&format!("--gpu {gpu} --fault {fault}"), "", 1);
+            let failures = failures(&Machine::new(&format!("--gpu {gpu} --fault {fault}")), COMMON_TILE, 1);
             assert!(failures.len() == variants && !failures.contains(&Value::Null), "{gpu} {fault}: {failures:?}");
         }
     }
 }
 
 #[test]
-fn a_wrong_scale_column_in_the_emulator_fails_every_blackwell_tile() {
-    assert_eq!(failures("--fault scale-column", "", 1), vec!["wrong_output"; 16]);
+fn a_wrong_scale_column_in_the_emulator_fails_every_blackwell_kernel_that_has_scales() {
+    let failures = failures(&Machine::new("--fault scale-column"), COMMON_TILE, 1);
+    assert_eq!(failures[..6], ["wrong_output"; 6]);
+    assert_eq!(failures[6..], [Value::Null]);
 }
 
 #[test]

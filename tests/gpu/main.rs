@@ -6,5 +6,6 @@ mod journal;
 mod kernels;
 mod links;
 mod machine;
+mod native;
 mod nodes;
 mod planted;

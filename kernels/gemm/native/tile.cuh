@@ -14,20 +14,3 @@ constexpr uint32_t kBlockColumns = 128;
 constexpr uint32_t kStepK = kPrecision == Precision::kFp4 ? 2 * kStepBytes : kStepBytes;
 
 __device__ inline uint32_t block_rank() { return blockIdx.x % kCluster; }
-
-// A place in a ring of buffers, and the parity of the lap that it is on.
-template <uint32_t kSize>
-struct Ring {
-    uint32_t index = 0;
-    uint32_t parity = 0;
-
-    // What whoever refills a buffer waits for. On the first lap it has already happened.
-    __device__ uint32_t previous_parity() const { return parity ^ 1; }
-
-    __device__ void advance() {
-        if (++index == kSize) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
-};

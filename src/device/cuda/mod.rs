@@ -8,6 +8,8 @@ pub mod built;
 mod cubin_tests;
 mod deepgemm;
 mod driver;
+#[cfg(test)]
+mod emulated_tests;
 pub mod exchange;
 mod fill;
 mod gemm;

@@ -11,12 +11,12 @@ use super::launch::argument;
 use crate::device::DeviceError;
 
 /// The size of `Partials` in `kernels/gemm/native/partials.cuh`.
-const PARTIALS_BYTES: u64 = 65_664;
+pub const PARTIALS_BYTES: u64 = 65_664;
 /// The output leaves at most this many rows at a time.
 const STORE_ROWS: u32 = 16;
 
 /// Where the blocks that share a tile hand on their sums. Each launch leaves it ready for the next.
-pub struct Partials(Buffer);
+pub struct Partials(pub Buffer);
 
 impl Partials {
     pub fn new(stream: &Arc<CudaStream>, sms: u32) -> Result<Self, DeviceError> {

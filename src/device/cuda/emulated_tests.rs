@@ -1,0 +1,101 @@
+//! What `Gpu` does that no command shows alone. Each test runs itself again under the emulator.
+
+use std::process::Command;
+use std::{env, thread};
+
+use super::native::PARTIALS_BYTES;
+use super::{Gpu, describe, kernels};
+use crate::device::{Device, Output};
+use crate::spec::hardware::Tile;
+use crate::spec::model::GemmShape;
+use crate::spec::precision::Precision;
+use crate::spec::units::Bytes;
+use crate::spec::workload::{Cell, Probe, Work, Workspace};
+
+/// Runs `test` on each of `machines`, which are options of `scripts/emulate`.
+fn on_emulated(machines: &[&str], test: impl FnOnce()) {
+    if env::var_os("RSTAR_EMULATOR_GPU").is_some() {
+        return test();
+    }
+    let program = env::current_exe().unwrap();
+    let library = program.parent().unwrap().with_file_name("librstar_emulator.so");
+    for machine in machines {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulate"));
+        command.args(machine.split(' ')).arg("--").arg(&program).args(["--exact", thread::current().name().unwrap()]);
+        let output =
+            command.env("RSTAR_EMULATOR_LIBRARY", &library).env_remove("CUDA_VISIBLE_DEVICES").output().unwrap();
+        let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        assert!(stdout.contains("ok. 1 passed"), "{machine}:\n{stdout}\n{stderr}");
+    }
+}
+
+/// A GPU with one pool of `experts` experts, of 64 Ki weights each.
+fn open(precision: Precision, experts: u32) -> Gpu {
+    let (shape, tile) = (GemmShape { n: 256, k: 256 }, Tile { name: String::new(), tokens: 16 });
+    let work = Work { kernel: String::new(), shape, rows: vec![1], tile, copies: experts };
+    Gpu::open(0, &Workspace::holding(precision, 1, [work])).unwrap()
+}
+
+/// Bytes or FLOPs a second, once the cache has settled.
+fn rate(gpu: &mut Gpu, probe: Probe) -> Option<f64> {
+    let (launches, amount) = gpu.record_probe(probe, 2).unwrap()?;
+    let sample = gpu.replay(2).unwrap().times[1];
+    Some(f64::from(launches) * amount / (sample.0 * 1e-6))
+}
+
+#[track_caller]
+fn assert_near(rate: Option<f64>, planted: f64) {
+    assert!(rate.is_some_and(|rate| (rate / planted - 1.0).abs() < 0.02), "{rate:?} is not {planted}");
+}
+
+#[test]
+fn the_read_probe_finds_the_planted_bandwidth_at_any_size_within_the_pool() {
+    on_emulated(&["--gpu b200 --gbps 3", "--gpu h100 --gbps 3", "--gpu a100 --gbps 3"], || {
+        for (precision, experts) in [(Precision::Fp8, 200), (Precision::Bf16, 100)] {
+            let mut gpu = open(precision, experts);
+            assert_near(rate(&mut gpu, Probe::Read(Bytes(1_000_003))), 3e9);
+            assert_near(rate(&mut gpu, Probe::Read(Bytes(7 << 20))), 3e9);
+            assert_eq!(rate(&mut gpu, Probe::Read(Bytes(13 << 20))), None);
+        }
+    });
+}
+
+#[test]
+fn the_matrix_probe_finds_the_planted_rate_in_each_precision_that_has_a_loop() {
+    on_emulated(&["--gpu b200 --tflops 1", "--gpu h100 --tflops 1", "--gpu a100 --tflops 1"], || {
+        let offered: Vec<_> = kernels(&describe(0).unwrap()).unwrap().iter().map(|kernel| kernel.precision).collect();
+        let speeds = [(Precision::Fp4Fp8, 1.0), (Precision::Fp8, 1.0), (Precision::Fp4, 2.0), (Precision::Bf16, 0.5)];
+        for (precision, speed) in speeds {
+            let rate = rate(&mut open(precision, 1), Probe::Matrix);
+            if offered.contains(&precision) { assert_near(rate, speed * 1e12) } else { assert_eq!(rate, None) }
+        }
+    });
+}
+
+/// K is longer than the 32 steps whose scales Hopper fetches at once, and ends within a word of Blackwell's FP8 scales.
+/// The SM counts leave a last wave of one tile for four clusters, and of three tiles for five.
+#[test]
+fn native_is_right_when_clusters_share_long_tiles_and_lowers_its_flags() {
+    on_emulated(&["--gpu b200 --sms 8", "--gpu b200 --sms 11", "--gpu h100 --sms 4", "--gpu h100 --sms 5"], || {
+        let hardware = describe(0).unwrap();
+        for kernel in kernels(&hardware).unwrap().into_iter().filter(|kernel| kernel.name == "native") {
+            let rows = if hardware.processors % 2 == 0 { vec![9, 0, 16, 1, 20] } else { vec![9, 0, 20] };
+            let shape = GemmShape { n: 128, k: 35 * 128 }.padded_to(kernel.shape_multiple);
+            let tile = kernel.tiles.iter().find(|tile| tile.tokens == 16).unwrap().clone();
+            let work = Work { kernel: kernel.name, shape, rows, tile, copies: 2 };
+            let cells_of = |(expert, &rows)| (0..rows).map(move |row| Cell { expert, row, column: row * 37 % shape.n });
+            let cells: Vec<_> = (0..).zip(&work.rows).flat_map(cells_of).collect();
+            let mut gpu = Gpu::open(0, &Workspace::holding(kernel.precision, 1, [work.clone()])).unwrap();
+            assert!(gpu.run_once(&work, &cells).unwrap().iter().all(Output::is_right), "{}", kernel.precision);
+
+            let partials = &gpu.partials.get().unwrap().0;
+            let mut bytes = vec![0; partials.len() as usize];
+            partials.read(0, &mut bytes).unwrap();
+            let blocks = bytes.chunks(PARTIALS_BYTES as usize).map(|block| block.split_at(block.len() - 128));
+            let (sums, flags): (Vec<_>, Vec<_>) = blocks.unzip();
+            let is_used = |bytes: &&&[u8]| bytes.iter().any(|&byte| byte != 0);
+            assert!(sums.iter().filter(is_used).count() >= 3);
+            assert_eq!(flags.iter().filter(is_used).count(), 0);
+        }
+    });
+}

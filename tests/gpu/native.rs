@@ -1,0 +1,97 @@
+//! The native GEMM: what it asks of the GPU, and whether the checks would notice a broken pipeline.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::{Machine, items, number};
+use crate::kernels::{BLACKWELL_VARIANTS, HOPPER_VARIANTS, assert_right, failures};
+
+/// With these SM counts there is no DeepGEMM, so only the native kernel runs.
+const BLACKWELL_ALONE: &str = "--gpu b200 --sms 2";
+const HOPPER_ALONE: &str = "--gpu h100 --sms 2";
+const SMALL_TILE: &str = "--precision fp8 --tile 16x128";
+
+fn entry(launch: &Value) -> &str {
+    launch["entry"].as_str().unwrap()
+}
+
+fn modes<'a>(launches: &[&'a Value]) -> BTreeSet<&'a str> {
+    launches.iter().flat_map(|launch| items(&launch["modes"])).map(|mode| mode.as_str().unwrap()).collect()
+}
+
+/// Each tile of tokens must cost one pass over its expert's weights, and its padded rows' multiplications.
+fn assert_does_the_least_work(launch: &Value) {
+    let tile_tokens: f64 = entry(launch).rsplit_once("_t").unwrap().1.parse().unwrap();
+    let [tokens, weights, output, ..] = items(&launch["tensor_maps"]) else { panic!("{launch}") };
+    let (k, rows, n) = (number(&tokens["sizes"][0]), number(&tokens["sizes"][1]), number(&output["sizes"][0]));
+    let expert_bytes = n * k * number(&weights["element_bits"]) / 8.0;
+    assert_eq!(number(&weights["loaded_bytes"]), rows / tile_tokens * expert_bytes, "{launch}");
+    assert_eq!(number(&launch["flops"]), 2.0 * rows * n * k, "{launch}");
+    assert_eq!(output["stored_bytes"], output["size_bytes"], "{launch}");
+}
+
+#[test]
+fn every_tile_is_right_and_native_does_the_least_work_in_modes_that_deepgemm_confirms() {
+    let mut launches: Vec<Value> = Vec::new();
+    for (gpu, variants) in [("b200", BLACKWELL_VARIANTS), ("h100", HOPPER_VARIANTS)] {
+        let machine = Machine::new(&format!("--gpu {gpu} --order copies-first --log launches.jsonl"));
+        assert_eq!(failures(&machine, "", 0), vec![Value::Null; variants]);
+        let log = fs::read_to_string(machine.path("launches.jsonl")).unwrap();
+        launches.extend(log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    }
+    let of = |name| launches.iter().filter(|launch| entry(launch).contains(name)).collect::<Vec<_>>();
+    let (native, deepgemm) = (of("native_"), of("deep_gemm"));
+    assert_eq!(native.len(), 32);
+    native.iter().copied().for_each(assert_does_the_least_work);
+    assert!(modes(&native).len() >= 10);
+    assert_eq!(modes(&native).difference(&modes(&deepgemm)).collect::<Vec<_>>(), [&""; 0]);
+}
+
+#[test]
+fn native_is_right_at_real_and_unusual_sm_counts() {
+    assert_right("--gpu h100 --sms 132", "--tile 8x128", 1);
+    // Odd counts leave one SM without a partner. Here clusters also share tiles unevenly.
+    assert_right("--gpu b200 --sms 17", "--tile 128x128", 3);
+    assert_right("--gpu h100 --sms 13", "--tile 128x128", 1);
+}
+
+#[test]
+fn a_short_byte_count_is_caught() {
+    for gpu in [BLACKWELL_ALONE, HOPPER_ALONE] {
+        let failures = failures(&Machine::new(&format!("{gpu} --fault short-count=native")), SMALL_TILE, 1);
+        assert!(failures.len() == 1 && !failures[0].is_null(), "{failures:?}");
+    }
+}
+
+/// For each wait of the kernel, whether some order of completion notices that it is skipped.
+fn skipped_waits_caught(gpu: &str) -> Vec<bool> {
+    let mut caught = Vec::new();
+    for site in 0.. {
+        let failed = ["math-first", "copies-first", "reversed"].into_iter().find_map(|order| {
+            let machine = Machine::new(&format!("{gpu} --order {order} --fault skip-wait=native:{site}"));
+            let outcome = machine.rstar(&format!("doctor {SMALL_TILE}"));
+            (outcome.code != 0).then(|| outcome.exits(1))
+        });
+        if failed.as_ref().is_some_and(|outcome| outcome.stderr.contains("there is no wait site")) {
+            break;
+        }
+        caught.push(failed.is_some());
+    }
+    caught
+}
+
+#[test]
+fn every_skipped_wait_of_the_hopper_pipeline_is_caught() {
+    let caught = skipped_waits_caught(HOPPER_ALONE);
+    assert!(caught.len() >= 3 && !caught.contains(&false), "{caught:?}");
+}
+
+/// Three of the seven waits are beyond the emulator. Two only keep a block alive for its partner's last arrivals, and
+/// one holds the tensor cores back for the drain warps, which here never fall behind.
+#[test]
+fn every_skipped_wait_for_blackwells_asynchronous_work_is_caught() {
+    let caught = skipped_waits_caught(BLACKWELL_ALONE);
+    assert_eq!((caught.len(), caught.iter().filter(|&&is_caught| is_caught).count()), (7, 4), "{caught:?}");
+}
