@@ -2,7 +2,7 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RSTAR := $(TARGET)/release/rstar
 
-.PHONY: run build test lint dist toolchain
+.PHONY: run build test lint counts dist toolchain
 
 # Pass flags as in `make run ARGS="standard --precision fp8"`.
 run: build
@@ -21,6 +21,11 @@ lint: toolchain
 	$(CARGO) fmt --all --check
 	scripts/lint-sources
 	$(CARGO) clippy --locked --release --workspace --all-targets -- --deny warnings
+
+# What the native GEMM and DeepGEMM ask of an emulated GPU, side by side.
+counts: build
+	scripts/toolchain disassembler
+	benches/counts.py
 
 dist: build
 	install -D $(RSTAR) dist/rstar

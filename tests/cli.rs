@@ -53,7 +53,8 @@ fn the_quick_sweep_is_planned_within_a_minute_on_every_gpu() {
     for gpu in ["b200", "gb200", "b300", "gb300", "h100", "h100-pcie", "h200", "h800", "h20"] {
         let plan = dry_run(&format!("--gpu {gpu}"));
         assert!(plan["expected_s"].as_f64().unwrap() < 60.0, "{gpu}: {}", plan["expected_s"]);
-        assert_eq!(plan["points"].as_array().unwrap().len(), 39);
+        // H20's threshold is so low that its two largest row counts are left out.
+        assert_eq!(plan["points"].as_array().unwrap().len(), if gpu == "h20" { 33 } else { 39 });
     }
 }
 

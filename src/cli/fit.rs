@@ -91,11 +91,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
 fn refit(stored: RunResult, arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
     let result = RunResult { origin: stored.origin, ..fit_run(stored.measurement) };
     arguments.deliver(&result, json, report::result::render)?;
-    Ok(match (result.measurement.failures.is_empty(), result.fits.iter().any(|fit| fit.r_star.is_some())) {
-        (false, _) => Exit::Failed,
-        (true, false) => Exit::Inconclusive,
-        (true, true) => Exit::Done,
-    })
+    Ok(super::run::exit_for(&result))
 }
 
 impl Arguments {

@@ -31,7 +31,8 @@ const TIME_FOR_RANK_0: Duration = Duration::from_secs(3);
 pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
     let job = Job::from_environment()?;
     let id = own_device(arguments, job.as_ref())?;
-    let grid = Grid::new(arguments.setup(id)?)?;
+    let mut grid = Grid::new(arguments.setup(id)?)?;
+    grid.warnings.extend(arguments.absences(&grid.setup));
     let crew = crew(arguments, &grid, id, job.clone())?;
     if let Some(Job { rank: 1.., .. }) = job {
         return follow(&grid, crew.filter(|_| !arguments.dry_run));
@@ -159,7 +160,7 @@ fn sweep_node(
     Ok(compare_gpus(&results))
 }
 
-fn exit_for(result: &RunResult) -> Exit {
+pub fn exit_for(result: &RunResult) -> Exit {
     if !result.measurement.failures.is_empty() || !result.measurement.faults.is_empty() {
         Exit::Failed
     } else if result.fits.iter().all(|fit| fit.r_star.is_none()) {

@@ -91,7 +91,7 @@ impl Group<'_> {
             let copies = f64::from(tokens) * Copies::PerExpert.per_token(model.top_k, self.gpus);
             let comm =
                 Gbps(sheet.nvlink_gbps?).time_for(copies * f64::from(dispatch_bytes(model) + combine_bytes(model)));
-            Some(comm / sheet.peak(self.setup.kernel.precision)?.tflops.time_for(operations))
+            Some(comm / sheet.peak(self.setup.precision)?.tflops.time_for(operations))
         });
         let nccl = self.both_ways(LinkKernel::Nccl, tokens).filter(|_| kernel == LinkKernel::Native);
         Some(StepCost {

@@ -43,6 +43,7 @@ pub fn entry(subject: &Subject, curve: &Curve, outcome: Result<Knee, Refusal>) -
         ep_min_formula: formula.map(ep_min),
         apparent_only: timings.chunk_by(|a, b| a.experts == b.experts).count() == 1,
         details: knee.map(|knee| knee.details.clone()),
+        gap: None,
         refused: outcome.err().map(|refusal| refusal.reasons).unwrap_or_default(),
     }
 }

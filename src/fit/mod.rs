@@ -1,6 +1,7 @@
 //! From timings to r*, its interval, or a refusal. Pure functions.
 
 pub mod communication;
+mod comparison;
 pub mod curve;
 pub mod entry;
 pub mod imported;

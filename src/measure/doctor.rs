@@ -8,6 +8,7 @@ use super::process::Setback;
 use super::supervisor::{self, Supervisor};
 use super::tenants::{self, Occupancy};
 use crate::device::cuda::built::{Variant, built};
+use crate::device::cuda::cublaslt;
 use crate::device::cuda::nccl::Nccl;
 use crate::device::{self, DeviceError};
 use crate::record::SCHEMA;
@@ -67,6 +68,7 @@ pub fn diagnose(devices: Result<Vec<DeviceId>, DeviceError>, scope: &Scope) -> D
         build: this_build(),
         built_in: built_in(),
         devices: examined,
+        cublaslt: cublaslt::version().ok(),
         nccl: nccl.clone().ok(),
         nccl_missing: nccl.err(),
         links,
@@ -80,7 +82,8 @@ fn examine(id: DeviceId, scope: &Scope, examined: &mut Vec<DeviceDiagnosis>) -> 
         Occupancy::Shared(tenant) => Some(tenant),
         Occupancy::Free | Occupancy::Unknown => None,
     });
-    let device = examined.push_mut(DeviceDiagnosis { id: id.to_string(), hardware, tenant, checks: Vec::new() });
+    let notes = device::absent_kernels(&hardware, scope.precision);
+    let device = examined.push_mut(DeviceDiagnosis { id: id.to_string(), hardware, tenant, notes, checks: Vec::new() });
     if !scope.gemms {
         return Ok(());
     }
@@ -90,7 +93,7 @@ fn examine(id: DeviceId, scope: &Scope, examined: &mut Vec<DeviceDiagnosis>) -> 
         }
     }
     if device.checks.is_empty() {
-        return Err(DeviceError::Unusable("no kernel variant matches --precision and --tile; leave them out".into()));
+        return Err(DeviceError::Unusable("no kernel runs here that matches --precision and --tile".into()));
     }
     Ok(())
 }
@@ -100,13 +103,15 @@ fn check_kernel(id: DeviceId, kernel: &Kernel, scope: &Scope, device: &mut Devic
     let works: Vec<_> = tiles.map(|tile| awkward_work(kernel, tile, device.hardware.processors)).collect();
     let mut supervisor = Supervisor::new(id, Workspace::holding(kernel.precision, SEED, works.clone()), scope.deadline);
     for work in works {
-        let all_empty = Work { rows: vec![0; 2], ..work.clone() };
-        let (failure, detail) =
-            match supervisor.verify(&work, RANDOM_CELLS).and_then(|()| supervisor.verify(&all_empty, 0)) {
-                Ok(()) => (None, None),
-                Err(Setback::Kernel(kind, detail)) => (Some(kind), Some(detail)),
-                Err(Setback::Fatal(error)) => return Err(error),
-            };
+        let all_empty = Some(Work { rows: vec![0; 2], ..work.clone() }).filter(|_| !kernel.even_only);
+        let (failure, detail) = match supervisor
+            .verify(&work, RANDOM_CELLS)
+            .and_then(|()| all_empty.map_or(Ok(()), |work| supervisor.verify(&work, 0)))
+        {
+            Ok(()) => (None, None),
+            Err(Setback::Kernel(kind, detail)) => (Some(kind), Some(detail)),
+            Err(Setback::Fatal(error)) => return Err(error),
+        };
         let (kernel, precision, tile) = (kernel.name.clone(), kernel.precision, work.tile.name);
         device.checks.push(Check { kernel, precision, tile, failure, detail });
     }
@@ -116,7 +121,7 @@ fn check_kernel(id: DeviceId, kernel: &Kernel, scope: &Scope, device: &mut Devic
 /// Experts that are empty, ragged, exactly one tile, and more than one.
 fn awkward_work(kernel: &Kernel, tile: &Tile, processors: u32) -> Work {
     let tokens = tile.tokens.max(6);
-    let pattern = [0, 1, tokens + 5, 0, tokens, 2 * tokens - 1, 3];
+    let pattern = if kernel.even_only { [11; 7] } else { [0, 1, tokens + 5, 0, tokens, 2 * tokens - 1, 3] };
     let rows = pattern.repeat(processors.div_ceil(SMS_PER_PATTERN) as usize);
     Work {
         kernel: kernel.name.clone(),

@@ -1,14 +1,15 @@
 //! Turns a config into the points that this device will run, and the work of each.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
-use crate::record::journal::Case;
+use crate::record::journal::{Case, GridPoint};
 use crate::record::setup::Setup;
 use crate::spec::hardware::Tile;
 use crate::spec::input::InputError;
 use crate::spec::model::Gemm;
+use crate::spec::routing::Routing;
 use crate::spec::units::Bytes;
-use crate::spec::workload::{Work, Workspace};
+use crate::spec::workload::{Probe, Work, Workspace};
 
 /// This many caches' worth of other weights is read before any come round again.
 const ROTATED_CACHES: f64 = 3.0;
@@ -19,61 +20,85 @@ const THREADS_PER_SHARE: u32 = 8;
 /// A sample is one graph with a launch for each copy.
 const MOST_COPIES: u32 = 100_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct GridPoint {
-    pub experts: u32,
-    pub rows: u32,
-}
+/// The read probe's sizes are the largest that the weights allow, and this many more, each a quarter of the last.
+const SMALLER_READS: u32 = 5;
 
 pub struct Grid {
     pub setup: Setup,
     pub points: Vec<GridPoint>,
     /// What differs from what was asked, for the user to read.
     pub warnings: Vec<String>,
+    /// Each point's rows, expert by expert.
+    routed: HashMap<GridPoint, Vec<u32>>,
 }
 
 impl Grid {
     pub fn new(mut setup: Setup) -> Result<Self, InputError> {
-        keep_chosen_tiles(&mut setup)?;
-        let rows = &setup.config.rows;
-        let points = expert_counts(&setup)
-            .into_iter()
-            .flat_map(|experts| rows.iter().map(move |&rows| GridPoint { experts, rows }));
-        let mut grid = Self { points: points.collect(), warnings: Vec::new(), setup };
-        grid.check_shapes()?;
+        let mut warnings = keep_what_can_run(&mut setup)?;
+        let config = &setup.config;
+        let limit =
+            config.most_thresholds.zip(setup.peak()).map(|(times, peak)| times * peak.threshold(setup.precision));
+        let is_needed = |&rows: &u32| rows == config.rows[0] || limit.is_none_or(|limit| f64::from(rows) <= limit);
+        let mut points = Vec::new();
+        for experts in expert_counts(&setup) {
+            for rows in config.rows.iter().copied().filter(is_needed) {
+                let routings = config.uneven.routings_at(rows).chain([Routing::Even]);
+                points.extend(routings.map(|routing| GridPoint { routing, experts, rows }));
+            }
+        }
+        points.sort();
+        warnings.extend(padding_notes(&setup));
+        let routed =
+            points.iter().map(|&at| (at, at.routing.rows_by_expert(at.experts, at.rows, config.seed))).collect();
+        let mut grid = Self { points, warnings, setup, routed };
+        grid.check_rotation()?;
         grid.drop_what_does_not_fit()?;
         Ok(grid)
     }
 
+    /// `case` must be one of this grid's.
     pub fn work(&self, case: &Case) -> Work {
-        let tile = self.setup.kernel.tiles.iter().find(|tile| tile.name == case.tile);
-        self.work_on(
-            case.gemm,
-            GridPoint { experts: case.experts, rows: case.rows },
-            tile.unwrap_or(&self.setup.kernel.tiles[0]),
-        )
+        let tile = self.tiles().find(|(kernel, tile)| (*kernel, &tile.name) == (&case.kernel, &case.tile));
+        self.work_on(case.gemm, case.point, tile.expect("the schedule takes its tiles from the grid"))
     }
 
-    fn work_on(&self, gemm: Gemm, point: GridPoint, tile: &Tile) -> Work {
+    fn tiles(&self) -> impl Iterator<Item = (&String, &Tile)> {
+        self.setup.kernels.iter().flat_map(|kernel| kernel.tiles.iter().map(|tile| (&kernel.name, tile)))
+    }
+
+    fn work_on(&self, gemm: Gemm, point: GridPoint, (kernel, tile): (&String, &Tile)) -> Work {
         Work {
-            kernel: self.setup.kernel.name.clone(),
+            kernel: kernel.clone(),
             shape: self.setup.padded_shape(gemm),
-            rows: vec![point.rows; point.experts as usize],
+            rows: self.routed[&point].clone(),
             tile: tile.clone(),
             copies: self.copies(gemm, point.experts),
         }
     }
 
+    /// A GPU's ceiling probes. Reads are powers of two, up to the largest that fits in the weights.
+    pub fn probes(&self) -> Vec<Probe> {
+        let pool = |point: &GridPoint| {
+            self.weight_bytes(Gemm::GateUp, point.experts) * f64::from(self.copies(Gemm::GateUp, point.experts))
+        };
+        // Block scales lie apart from the values, and the probe reads only the values.
+        let largest = (0.85 * self.points.iter().map(pool).fold(1.0, f64::max)).log2() as u32;
+        let reads =
+            (0..=SMALLER_READS).rev().filter_map(|step| largest.checked_sub(2 * step)).filter(|&power| power >= 14);
+        let probes = reads.map(|power| Probe::Read(Bytes(1 << power))).chain([Probe::Matrix]);
+        probes.filter(|_| self.setup.config.probes && self.setup.config.rotate).collect()
+    }
+
     /// The bytes of one copy of the weights.
     pub fn weight_bytes(&self, gemm: Gemm, experts: u32) -> f64 {
-        f64::from(experts)
-            * self.setup.padded_shape(gemm).weights() as f64
-            * self.setup.kernel.precision.bytes_per_weight()
+        f64::from(experts) * self.setup.padded_shape(gemm).weights() as f64 * self.setup.precision.bytes_per_weight()
     }
 
     pub fn copies(&self, gemm: Gemm, experts: u32) -> u32 {
         let others = ROTATED_CACHES * self.setup.device.cache_bytes.0 as f64 / self.weight_bytes(gemm, experts);
-        if self.setup.config.rotate { (others.ceil() + 1.0) as u32 } else { 1 }
+        // Far larger than the cache, a copy is its own other data.
+        let is_enough_alone = others <= ROTATED_CACHES / (ROTATED_CACHES + 1.0);
+        if self.setup.config.rotate && !is_enough_alone { (others.ceil() + 1.0) as u32 } else { 1 }
     }
 
     pub fn workspace(&self) -> Workspace {
@@ -81,43 +106,21 @@ impl Grid {
     }
 
     fn workspace_for(&self, points: &[GridPoint]) -> Workspace {
-        let tiles = &self.setup.kernel.tiles;
-        let works = points.iter().flat_map(|&point| {
-            let most_padded =
-                tiles.iter().max_by_key(|tile| point.rows.next_multiple_of(tile.tokens)).unwrap_or(&tiles[0]);
-            Gemm::BOTH.map(|gemm| self.work_on(gemm, point, most_padded))
-        });
-        Workspace::holding(self.setup.kernel.precision, self.setup.config.seed, works)
+        let gemms = points.iter().flat_map(|&point| Gemm::BOTH.map(|gemm| (gemm, point)));
+        let works = gemms.flat_map(|(gemm, point)| self.tiles().map(move |tile| self.work_on(gemm, point, tile)));
+        Workspace::holding(self.setup.precision, self.setup.config.seed, works)
     }
 
-    fn check_shapes(&mut self) -> Result<(), InputError> {
-        let (kernel, fewest_experts) = (&self.setup.kernel, self.points[0].experts);
-        for gemm in Gemm::BOTH {
-            let (asked, padded) = (self.setup.model.shape(gemm), self.setup.padded_shape(gemm));
-            if padded.k > kernel.largest_k {
-                return Err(InputError(format!(
-                    "the {gemm} GEMM has K = {}, and {} takes at most {} on this GPU; \
-                     measure one tensor-parallel shard by setting `expert_size`",
-                    padded.k, kernel.name, kernel.largest_k
-                )));
-            }
-            if self.copies(gemm, fewest_experts) > MOST_COPIES {
-                return Err(InputError(format!(
-                    "{fewest_experts} expert(s) of {padded} are too small to rotate past a cache of {}; \
-                     use larger experts, or more of them",
-                    self.setup.device.cache_bytes
-                )));
-            }
-            if asked != padded {
-                let extra = 100.0 * (padded.weights() as f64 / asked.weights() as f64 - 1.0);
-                self.warnings.push(format!(
-                    "the {gemm} GEMM is padded from {asked} to {padded} ({extra:.1}% more weights), as {} needs; \
-                     times and rates include the padding",
-                    kernel.name
-                ));
-            }
+    fn check_rotation(&self) -> Result<(), InputError> {
+        let experts = self.points[0].experts;
+        match Gemm::BOTH.into_iter().find(|&gemm| self.copies(gemm, experts) > MOST_COPIES) {
+            None => Ok(()),
+            Some(gemm) => Err(InputError(format!(
+                "{experts} expert(s) of {} are too small to rotate past a cache of {}; use larger or more experts",
+                self.setup.padded_shape(gemm),
+                self.setup.device.cache_bytes
+            ))),
         }
-        Ok(())
     }
 
     /// Takes points from the smallest up, while their shared buffers fit.
@@ -144,7 +147,17 @@ impl Grid {
         }
         let dropped: BTreeSet<_> = points.drain(kept..).collect();
         if !dropped.is_empty() {
-            let names: Vec<_> = dropped.iter().map(|point| format!("{}×{}", point.experts, point.rows)).collect();
+            let names: Vec<_> = dropped
+                .iter()
+                .map(|point| {
+                    format!(
+                        "{}×{}{}",
+                        point.experts,
+                        point.rows,
+                        if point.routing == Routing::Even { "" } else { " uneven" }
+                    )
+                })
+                .collect();
             self.warnings.push(format!(
                 "these points (experts×rows) do not fit in {budget}, and are left out: {}",
                 names.join(", ")
@@ -155,22 +168,38 @@ impl Grid {
     }
 }
 
-fn keep_chosen_tiles(setup: &mut Setup) -> Result<(), InputError> {
-    let (chosen, kernel) = (&setup.config.token_tiles, &mut setup.kernel);
-    // The CPU kernel pads nothing, so it has no tile to choose.
-    if chosen.is_empty() || setup.device.gpu.is_none() {
-        return Ok(());
-    }
-    let offered: BTreeSet<_> = kernel.tiles.iter().map(|tile| tile.tokens).collect();
-    let held = kernel.production_tokens.filter(|_| setup.config.production_tile);
-    if !chosen.iter().any(|tokens| offered.contains(tokens)) {
-        return Err(InputError(format!(
-            "`token_tiles` names no tile of {} on this GPU; choose from {offered:?}",
-            kernel.name
-        )));
-    }
-    kernel.tiles.retain(|tile| chosen.contains(&tile.tokens) || held == Some(tile.tokens));
-    Ok(())
+/// Keeps the config's tiles, and the kernels that can take the model. Returns why any kernel was dropped.
+fn keep_what_can_run(setup: &mut Setup) -> Result<Vec<String>, InputError> {
+    let longest_k = Gemm::BOTH.map(|gemm| setup.padded_shape(gemm).k).into_iter().max().unwrap_or(0);
+    let (chosen, holds_production) = (&setup.config.token_tiles, setup.config.production_tile);
+    let mut reasons = Vec::new();
+    setup.kernels.retain_mut(|kernel| {
+        let (name, offered) = (&kernel.name, BTreeSet::from_iter(kernel.tiles.iter().map(|tile| tile.tokens)));
+        // A kernel that pads nothing has no token tile to choose.
+        let is_chosen = |tokens: &u32| chosen.is_empty() || *tokens == 1 || chosen.contains(tokens);
+        let reason = if longest_k > kernel.largest_k {
+            let fix = "measure one tensor-parallel shard by setting `expert_size`";
+            Some(format!("{name} takes K up to {} on this GPU, and the model has {longest_k}; {fix}", kernel.largest_k))
+        } else {
+            (!offered.iter().any(is_chosen))
+                .then(|| format!("`token_tiles` names no tile of {name}; it has {offered:?}"))
+        };
+        let held = kernel.production_tokens.filter(|_| holds_production);
+        kernel.tiles.retain(|tile| is_chosen(&tile.tokens) || held == Some(tile.tokens));
+        let can_run = reason.is_none();
+        reasons.extend(reason);
+        can_run
+    });
+    if setup.kernels.is_empty() { Err(InputError(reasons.join("; "))) } else { Ok(reasons) }
+}
+
+fn padding_notes(setup: &Setup) -> impl Iterator<Item = String> {
+    Gemm::BOTH.into_iter().filter_map(|gemm| {
+        let (asked, padded) = (setup.model.shape(gemm), setup.padded_shape(gemm));
+        let extra = 100.0 * (padded.weights() as f64 / asked.weights() as f64 - 1.0);
+        let note = format!("the {gemm} GEMM is padded from {asked} to {padded} ({extra:.1}% more weights)");
+        (asked != padded).then(|| note + "; times and rates include the padding")
+    })
 }
 
 fn expert_counts(setup: &Setup) -> BTreeSet<u32> {

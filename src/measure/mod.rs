@@ -3,6 +3,7 @@
 pub mod doctor;
 pub mod grid;
 pub mod links;
+mod pacing;
 mod points;
 pub mod preview;
 mod process;

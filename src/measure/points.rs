@@ -1,15 +1,16 @@
 //! Gathers a journal's visits into points.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use hdrhistogram::Histogram;
 
-use super::grid::{Grid, GridPoint};
+use super::grid::Grid;
 use super::sampler::median;
 use super::schedule::Schedule;
-use crate::record::journal::{Case, Entry, Visit};
-use crate::record::point::{GemmTiming, Point, Round, Series};
+use crate::record::journal::{Case, Entry, GridPoint, Visit};
+use crate::record::point::{GemmTiming, Point, ProbePoint, Round, Series};
 use crate::spec::config::Regime;
+use crate::spec::hardware::Kernel;
 use crate::spec::model::Gemm;
 use crate::spec::units::{Bytes, Micros};
 
@@ -22,15 +23,16 @@ pub fn gather(grid: &Grid, journal: &[Entry]) -> Vec<Point> {
             visits.entry((visit.case.clone(), visit.regime)).or_default().push(visit);
         }
     }
-    let point = |series: Series, point: GridPoint| {
+    let point = |(kernel, series, point): (&Kernel, Series, GridPoint)| {
         let timing = |gemm| {
-            let case = schedule.chosen(point, gemm, series.tiles)?;
+            let case = schedule.chosen(kernel, series, point, gemm)?;
             Some(gemm_timing(grid, &case, visits.get(&(case.clone(), series.regime))?))
         };
         let gemms: Vec<_> = Gemm::BOTH.into_iter().map(timing).collect::<Option<_>>()?;
         Some(Point {
-            kernel: grid.setup.kernel.name.clone(),
+            kernel: kernel.name.clone(),
             series,
+            routing: point.routing,
             experts: point.experts,
             ep: grid.setup.model.experts.div_ceil(point.experts),
             rows_per_expert: point.rows,
@@ -38,19 +40,34 @@ pub fn gather(grid: &Grid, journal: &[Entry]) -> Vec<Point> {
             gemms,
         })
     };
-    let pairs = grid.setup.series().into_iter().flat_map(|series| grid.points.iter().map(move |&at| (series, at)));
-    pairs.filter_map(|(series, at)| point(series, at)).collect()
+    schedule.places().filter_map(point).collect()
+}
+
+pub fn gather_probes(journal: &[Entry]) -> Vec<ProbePoint> {
+    let mut rounds = BTreeMap::<_, (f64, Vec<_>)>::new();
+    for entry in journal {
+        if let Entry::Probe { probe, timed: Some((amount, samples)), .. } = entry {
+            rounds.entry(*probe).or_insert((*amount, Vec::new())).1.push(samples.median());
+        }
+    }
+    let point = |(probe, (amount, rounds_us)): (_, (_, Vec<_>))| ProbePoint {
+        probe,
+        amount,
+        time_us: median(&rounds_us),
+        rounds_us,
+    };
+    rounds.into_iter().map(point).collect()
 }
 
 fn gemm_timing(grid: &Grid, case: &Case, visits: &[&Visit]) -> GemmTiming {
     let rounds: Vec<_> = visits.iter().map(|visit| round(visit)).collect();
-    let copies = grid.copies(case.gemm, case.experts);
+    let copies = grid.copies(case.gemm, case.point.experts);
     GemmTiming {
         gemm: case.gemm,
         shape: grid.setup.padded_shape(case.gemm),
         tile: case.tile.clone(),
         weight_copies: copies,
-        rotated_bytes: Bytes((f64::from(copies) * grid.weight_bytes(case.gemm, case.experts)) as u64),
+        rotated_bytes: Bytes((f64::from(copies) * grid.weight_bytes(case.gemm, case.point.experts)) as u64),
         time_us: median(&rounds.iter().map(|round| round.time_us).collect::<Vec<_>>()),
         rounds,
         histogram_ns: histogram(visits.iter().flat_map(|visit| &visit.samples.times_us)),

@@ -1,18 +1,20 @@
 //! Foretells a sweep without running it.
 
-use super::grid::{Grid, GridPoint};
+use super::grid::Grid;
 use super::links::Crew;
 use super::links::plan::LinkPlan;
 use super::schedule::Schedule;
 use crate::record::SCHEMA;
-use crate::record::preview::{PlannedLinks, PlannedPoint, Preview};
+use crate::record::journal::GridPoint;
+use crate::record::preview::{PlannedLinks, PlannedPoint, PlannedSeries, Preview};
 use crate::spec::model::Gemm;
+use crate::spec::routing::Routing;
 use crate::spec::units::{Bytes, Micros};
 
 pub fn preview(grid: &Grid, crew: Option<&Crew>) -> Preview {
     let schedule = Schedule::new(grid, &[]);
     let expected: Micros = schedule.remaining().iter().map(|step| schedule.planned_time(step)).sum();
-    let planned = |&GridPoint { experts, rows }| PlannedPoint {
+    let planned = |&GridPoint { experts, rows, .. }| PlannedPoint {
         experts,
         ep: grid.setup.model.experts.div_ceil(experts),
         rows_per_expert: rows,
@@ -21,8 +23,14 @@ pub fn preview(grid: &Grid, crew: Option<&Crew>) -> Preview {
     Preview {
         schema: SCHEMA,
         setup: grid.setup.clone(),
-        series: grid.setup.series(),
-        points: grid.points.iter().map(planned).collect(),
+        series: grid
+            .setup
+            .series()
+            .into_iter()
+            .map(|(kernel, series)| PlannedSeries { kernel: kernel.name.clone(), series })
+            .collect(),
+        uneven_points: grid.points.iter().filter(|point| point.routing != Routing::Even).count(),
+        points: grid.points.iter().filter(|point| point.routing == Routing::Even).map(planned).collect(),
         memory_bytes: grid.workspace().bytes(),
         expected_s: expected.duration().as_secs_f64(),
         links: crew.map(|crew| links(grid, crew.ranks())).filter(|links| !links.tokens.is_empty()),

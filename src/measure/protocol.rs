@@ -9,7 +9,7 @@ use super::sampler::Pace;
 use crate::spec::exchange::{Exchange, Transport};
 use crate::spec::hardware::DeviceId;
 use crate::spec::units::Micros;
-use crate::spec::workload::{Work, Workspace};
+use crate::spec::workload::{Probe, Work, Workspace};
 
 /// The hidden subcommand that runs a worker.
 pub const WORKER_COMMAND: &str = "worker";
@@ -21,7 +21,8 @@ pub enum Request {
     Open(DeviceId, Workspace),
     Verify { work: Work, random_cells: u32 },
     Trial { work: Work, sample: Micros },
-    Sample { work: Work, pace: Pace },
+    Sample { work: Work, launch: Micros, pace: Pace },
+    Probe { probe: Probe, pace: Pace },
     Ceilings,
     OpenRank { gpu: u32, rank: u32, deadline: Duration },
     Rank(RankRequest),

@@ -8,7 +8,7 @@ use statrs::statistics::{Data, Median, OrderStatistics};
 use crate::device::{Batch, Device, DeviceError};
 use crate::record::journal::Samples;
 use crate::spec::units::{Mhz, Micros};
-use crate::spec::workload::Work;
+use crate::spec::workload::{Probe, Work};
 
 pub const FEWEST_SAMPLES: u32 = 3;
 const FEWEST_FOR_STABILITY: usize = 8;
@@ -18,8 +18,6 @@ const MOST_LAUNCHES: f64 = 4096.0;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Pace {
-    /// A guess at one launch, which sizes the sample.
-    pub launch: Micros,
     /// The least length of a sample.
     pub sample: Micros,
     /// The load that is run and thrown away first.
@@ -56,8 +54,21 @@ pub fn trial(device: &mut dyn Device, work: &Work, sample: Micros) -> Result<Mic
     Ok(median(&device.replay(FEWEST_SAMPLES)?.times) * f64::from(launches).recip())
 }
 
-pub fn sample(device: &mut dyn Device, work: &Work, pace: Pace) -> Result<Samples, DeviceError> {
-    let launches = device.record(work, count(pace.sample, pace.launch))?;
+/// `launch` is a guess at one launch, which sizes the sample.
+pub fn sample(device: &mut dyn Device, work: &Work, launch: Micros, pace: Pace) -> Result<Samples, DeviceError> {
+    let launches = device.record(work, count(pace.sample, launch))?;
+    sample_recorded(device, launches, pace)
+}
+
+/// The bytes or operations of one launch, and its samples. `None` where the device has no such probe.
+pub fn sample_probe(device: &mut dyn Device, probe: Probe, pace: Pace) -> Result<Option<(f64, Samples)>, DeviceError> {
+    let Some((launches, _)) = device.record_probe(probe, 1)? else { return Ok(None) };
+    let launch = median(&device.replay(2)?.times) * f64::from(launches).recip();
+    let Some((launches, amount)) = device.record_probe(probe, count(pace.sample, launch))? else { return Ok(None) };
+    Ok(Some((amount, sample_recorded(device, launches, pace)?)))
+}
+
+fn sample_recorded(device: &mut dyn Device, launches: u32, pace: Pace) -> Result<Samples, DeviceError> {
     // Batches are sized by the host's clock, so that a wrong device timer cannot stretch the run.
     let replay = device.replay(1)?.host_time;
     let mut settled = replay;
@@ -150,8 +161,8 @@ mod tests {
         let tile = Tile { name: String::new(), tokens: 1 };
         let work = Work { kernel: String::new(), shape: GemmShape { n: 1, k: 1 }, rows: vec![1], tile, copies: 1 };
         let (settle, budget) = (Micros::from_millis(settle_ms), Micros::from_millis(100.0));
-        let pace = Pace { launch: Micros(10.0), sample: Micros(1000.0), settle, budget, idle: None };
-        sample(&mut Scripted { launch_us, launches: 0, replays: 0 }, &work, pace)
+        let pace = Pace { sample: Micros(1000.0), settle, budget, idle: None };
+        sample(&mut Scripted { launch_us, launches: 0, replays: 0 }, &work, Micros(10.0), pace)
     }
 
     #[test]

@@ -1,24 +1,24 @@
 //! What is left to do, as a pure function of the grid and the journal so far.
 //! That is why a failed variant and a resumed run need no handling of their own.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::grid::{Grid, GridPoint};
-use super::sampler::{FEWEST_SAMPLES, Pace};
-use crate::record::journal::{Case, Entry};
+use super::grid::Grid;
+use crate::record::journal::{Case, Entry, GridPoint};
 use crate::record::point::{Series, TileChoice};
 use crate::spec::config::Regime;
-use crate::spec::hardware::Tile;
+use crate::spec::hardware::{Kernel, Tile};
 use crate::spec::model::Gemm;
-use crate::spec::threshold::Rates;
-use crate::spec::units::{Micros, Tbps, Tflops};
+use crate::spec::routing::Routing;
+use crate::spec::units::Micros;
+use crate::spec::workload::Probe;
 
 /// A tile that passes over the weights this many times more often than another cannot be the fastest.
 const HOPELESS_PASSES: u32 = 4;
-/// Used only to foretell the time of a sweep.
-const USUAL_EFFICIENCY: f64 = 0.6;
-const VERIFY_TIME: Micros = Micros(10_000.0);
-const CEILINGS_TIME: Micros = Micros(150_000.0);
+
+/// What a failed probe is filed under, in place of a kernel's name.
+pub const PROBE_KERNEL: &str = "probe";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -28,22 +28,21 @@ pub enum Step {
     Heat(Case),
     /// Let the device cool.
     Rest,
+    /// The CPU's read and FMA ceilings.
     Ceilings {
         round: u32,
     },
+    Probe {
+        probe: Probe,
+        round: u32,
+    },
+    /// `follows_same_load` where the visit before was another kernel's to the same point.
     Visit {
         case: Case,
         regime: Regime,
         round: u32,
+        follows_same_load: bool,
     },
-}
-
-pub struct Schedule<'a> {
-    grid: &'a Grid,
-    trials: HashMap<Case, Micros>,
-    visited: HashSet<(Case, Regime, u32)>,
-    ceilings_taken: HashSet<u32>,
-    failed_tiles: HashSet<String>,
 }
 
 impl Step {
@@ -52,22 +51,33 @@ impl Step {
             Self::Trial(_) => Some("verifying and choosing tiles".into()),
             Self::Heat(_) => Some("heating".into()),
             Self::Rest => Some("cooling".into()),
-            Self::Ceilings { .. } => None,
+            Self::Ceilings { .. } | Self::Probe { .. } => None,
             Self::Visit { regime, round, .. } => Some(format!("{regime}, round {} of {rounds}", round + 1)),
         }
     }
 }
 
+pub struct Schedule<'a> {
+    pub(super) grid: &'a Grid,
+    pub(super) trials: HashMap<Case, Micros>,
+    visited: HashSet<(Case, Regime, u32)>,
+    /// By round. `None` stands for the CPU's ceilings.
+    probed: HashSet<(Option<Probe>, u32)>,
+    /// Kernel and tile.
+    failed: Vec<(String, String)>,
+}
+
 impl<'a> Schedule<'a> {
     pub fn new(grid: &'a Grid, journal: &[Entry]) -> Self {
-        let (trials, visited, ceilings_taken, failed_tiles) = Default::default();
-        let mut schedule = Self { grid, trials, visited, ceilings_taken, failed_tiles };
+        let (trials, visited, probed, failed) = Default::default();
+        let mut schedule = Self { grid, trials, visited, probed, failed };
         for entry in journal {
             match entry {
                 Entry::Trial { case, time_us } => _ = schedule.trials.insert(case.clone(), *time_us),
                 Entry::Visit(visit) => _ = schedule.visited.insert((visit.case.clone(), visit.regime, visit.round)),
-                Entry::Ceilings { round, .. } => _ = schedule.ceilings_taken.insert(*round),
-                Entry::Failure(failure) => _ = schedule.failed_tiles.insert(failure.tile.clone()),
+                Entry::Ceilings { round, .. } => _ = schedule.probed.insert((None, *round)),
+                Entry::Probe { probe, round, .. } => _ = schedule.probed.insert((Some(*probe), *round)),
+                Entry::Failure(failure) => schedule.failed.push((failure.kernel.clone(), failure.tile.clone())),
                 _ => {}
             }
         }
@@ -76,121 +86,93 @@ impl<'a> Schedule<'a> {
 
     /// Trials come first. While there are any, the tiles of the visits after them are only guesses.
     pub fn remaining(&self) -> Vec<Step> {
-        let all_series = self.grid.setup.series();
-        let candidates = all_series
-            .iter()
-            .flat_map(|series| self.gemms().flat_map(|(point, gemm)| self.candidates(point, gemm, series.tiles)));
+        let candidates =
+            self.slots().flat_map(|(kernel, series, point, gemm)| self.candidates(kernel, series, point, gemm));
         let untried: BTreeSet<_> = candidates.filter(|case| !self.trials.contains_key(case)).collect();
         let mut steps: Vec<_> = untried.into_iter().map(Step::Trial).collect();
-        for same_regime in all_series.chunk_by(|a, b| a.regime == b.regime) {
-            steps.extend(self.visits(same_regime));
-        }
+        steps.extend(self.grid.setup.regimes().into_iter().flat_map(|regime| self.visits(regime)));
         steps
     }
 
     /// The fastest working tile at one point.
-    pub fn chosen(&self, point: GridPoint, gemm: Gemm, tiles: TileChoice) -> Option<Case> {
-        self.candidates(point, gemm, tiles).min_by(|a, b| self.launch_time(a).0.total_cmp(&self.launch_time(b).0))
+    pub fn chosen(&self, kernel: &Kernel, series: Series, point: GridPoint, gemm: Gemm) -> Option<Case> {
+        self.candidates(kernel, series, point, gemm)
+            .min_by(|a, b| self.launch_time(a).0.total_cmp(&self.launch_time(b).0))
     }
 
-    pub fn pace(&self, step: &Step, case: &Case) -> Pace {
-        let config = &self.grid.setup.config;
-        let (settle, budget, idle) = match step {
-            Step::Visit { regime: Regime::Sustained, .. } => (config.settle_ms, config.point_ms, None),
-            Step::Visit { regime: Regime::Burst, .. } => (0.0, config.point_ms, Some(config.idle_ms)),
-            _ => (config.heat_ms, 0.0, None),
-        };
-        Pace {
-            launch: self.launch_time(case),
-            sample: Micros::from_millis(config.sample_ms),
-            settle: Micros::from_millis(settle),
-            budget: Micros::from_millis(budget),
-            idle: idle.map(Micros::from_millis),
-        }
+    /// Each kernel's series, with each of its points.
+    pub fn places(&self) -> impl Iterator<Item = (&'a Kernel, Series, GridPoint)> {
+        let grid = self.grid;
+        let first = Series { regime: grid.setup.regimes()[0], tiles: TileChoice::Tuned };
+        grid.setup.series().into_iter().flat_map(move |(kernel, series)| {
+            let takes =
+                move |point: &&GridPoint| point.routing == Routing::Even || (series == first && !kernel.even_only);
+            grid.points.iter().filter(takes).map(move |&point| (kernel, series, point))
+        })
     }
 
-    /// The time that `step` takes if sampling never stops early.
-    pub fn planned_time(&self, step: &Step) -> Micros {
-        match step {
-            Step::Rest => Micros::from_millis(self.grid.setup.config.heat_ms),
-            Step::Ceilings { .. } => CEILINGS_TIME,
-            Step::Trial(case) => VERIFY_TIME + self.launch_time(case) + self.sample_time(case) * 3.0,
-            Step::Heat(case) | Step::Visit { case, .. } => {
-                let (pace, sample) = (self.pace(step, case), self.sample_time(case));
-                let fewest = (sample + pace.idle.unwrap_or_default()) * FEWEST_SAMPLES.into();
-                pace.settle.max(sample) + pace.budget.max(fewest)
-            }
-        }
+    fn slots(&self) -> impl Iterator<Item = (&'a Kernel, Series, GridPoint, Gemm)> {
+        self.places().flat_map(|(kernel, series, point)| Gemm::BOTH.map(|gemm| (kernel, series, point, gemm)))
     }
 
-    fn gemms(&self) -> impl Iterator<Item = (GridPoint, Gemm)> {
-        self.grid.points.iter().flat_map(|&point| Gemm::BOTH.map(|gemm| (point, gemm)))
+    fn has_failed(&self, kernel: &str, tile: &str) -> bool {
+        self.failed.iter().any(|failed| failed.0 == kernel && failed.1 == tile)
     }
 
-    fn candidates(&self, point: GridPoint, gemm: Gemm, tiles: TileChoice) -> impl Iterator<Item = Case> {
-        let kernel = &self.grid.setup.kernel;
+    fn candidates(&self, kernel: &Kernel, series: Series, point: GridPoint, gemm: Gemm) -> impl Iterator<Item = Case> {
         let is_allowed = move |tile: &&Tile| {
-            !self.failed_tiles.contains(&tile.name)
-                && (tiles == TileChoice::Tuned || Some(tile.tokens) == kernel.production_tokens)
+            !self.has_failed(&kernel.name, &tile.name)
+                && (series.tiles == TileChoice::Tuned || Some(tile.tokens) == kernel.production_tokens)
         };
         let passes = move |tile: &Tile| point.rows.div_ceil(tile.tokens);
         let fewest_passes = kernel.tiles.iter().filter(is_allowed).map(passes).min().unwrap_or(1);
         let hopeful =
             kernel.tiles.iter().filter(is_allowed).filter(move |tile| passes(tile) <= HOPELESS_PASSES * fewest_passes);
-        hopeful.map(move |tile| Case { gemm, experts: point.experts, rows: point.rows, tile: tile.name.clone() })
+        hopeful.map(move |tile| Case { gemm, point, kernel: kernel.name.clone(), tile: tile.name.clone() })
     }
 
-    /// Series that choose the same tile at a point share its visits.
-    fn visits(&self, same_regime: &[Series]) -> Vec<Step> {
-        let (setup, regime) = (&self.grid.setup, same_regime[0].regime);
-        let chosen = same_regime
-            .iter()
-            .flat_map(|series| self.gemms().filter_map(|(point, gemm)| self.chosen(point, gemm, series.tiles)));
-        let mut cases = Vec::from_iter(chosen.collect::<BTreeSet<_>>());
-        let heaviest = cases.iter().max_by_key(|case| (case.rows, std::cmp::Reverse(case.experts))).cloned();
+    /// The kernels take their turns at a point one after another, so that they meet the same drift.
+    /// Series that choose the same tile there share its visits.
+    fn visits(&self, regime: Regime) -> Vec<Step> {
+        let setup = &self.grid.setup;
+        let slots = self.slots().filter(|(_, series, ..)| series.regime == regime);
+        let chosen = slots.filter_map(|(kernel, series, point, gemm)| self.chosen(kernel, series, point, gemm));
+        let cases = Vec::from_iter(chosen.collect::<BTreeSet<_>>());
+        let mut turns: Vec<_> =
+            cases.chunk_by(|a, b| (a.gemm, a.point) == (b.gemm, b.point)).map(<[Case]>::to_vec).collect();
         let mut random = fastrand::Rng::with_seed(setup.config.seed);
         let mut steps = Vec::new();
         for round in 0..setup.config.rounds {
-            if setup.device.gpu.is_none() && regime == setup.series()[0].regime && !self.ceilings_taken.contains(&round)
-            {
-                steps.push(Step::Ceilings { round });
+            if regime == setup.regimes()[0] {
+                steps.extend(self.probes(round));
             }
-            random.shuffle(&mut cases);
-            let unvisited = cases.iter().filter(|&case| !self.visited.contains(&(case.clone(), regime, round)));
-            steps.extend(unvisited.map(|case| Step::Visit { case: case.clone(), regime, round }));
+            random.shuffle(&mut turns);
+            for turn in &mut turns {
+                random.shuffle(turn);
+                let unvisited =
+                    turn.iter().filter(|&case| !self.visited.contains(&(case.clone(), regime, round))).cloned();
+                steps.extend(unvisited.enumerate().map(|(index, case)| Step::Visit {
+                    case,
+                    regime,
+                    round,
+                    follows_same_load: index > 0,
+                }));
+            }
         }
+        let heaviest = cases.into_iter().max_by_key(|case| (case.point.rows, Reverse(case.point)));
         if let Some(heaviest) = heaviest.filter(|_| !steps.is_empty()) {
             steps.insert(0, if regime == Regime::Sustained { Step::Heat(heaviest) } else { Step::Rest });
         }
         steps
     }
 
-    /// From the case's trial, or else a guess.
-    fn launch_time(&self, case: &Case) -> Micros {
-        self.trials.get(case).copied().unwrap_or_else(|| {
-            let (setup, work) = (&self.grid.setup, self.grid.work(case));
-            let weights = work.shape.weights() as f64 * f64::from(case.experts);
-            let rows = case.rows.next_multiple_of(work.tile.tokens).into();
-            self.guessed_peak().roofline(setup.kernel.precision, weights, rows) * USUAL_EFFICIENCY.recip()
-        })
-    }
-
-    fn guessed_peak(&self) -> Rates {
-        let setup = &self.grid.setup;
-        let processors = f64::from(setup.device.processors);
-        let Some(gpu) = &setup.device.gpu else {
-            return Rates { tbps: Tbps(0.02 * processors.sqrt()), tflops: Tflops(0.1 * processors) };
+    fn probes(&self, round: u32) -> Vec<Step> {
+        if self.grid.setup.device.gpu.is_none() {
+            return Vec::from_iter((!self.probed.contains(&(None, round))).then_some(Step::Ceilings { round }));
+        }
+        let is_due = |probe: &Probe| {
+            !self.probed.contains(&(Some(*probe), round)) && !self.has_failed(PROBE_KERNEL, probe.name())
         };
-        let (sheet, precision) = (setup.datasheet.as_ref(), setup.kernel.precision);
-        let by_clock = sheet.and_then(|sheet| sheet.tflops_at(precision, setup.device.processors, gpu.max_clock_mhz));
-        let tflops =
-            by_clock.filter(|rate| rate.0 > 0.0).or(sheet.and_then(|sheet| Some(sheet.peak(precision)?.tflops)));
-        Rates { tbps: gpu.memory_tbps.max(Tbps(1e-6)), tflops: tflops.unwrap_or(Tflops(15.0 * processors)) }
-    }
-
-    fn sample_time(&self, case: &Case) -> Micros {
-        // A GPU's sample holds whole turns through the copies.
-        let launches = if self.grid.setup.device.gpu.is_some() { self.grid.copies(case.gemm, case.experts) } else { 1 };
-        Micros::from_millis(self.grid.setup.config.sample_ms).max(self.launch_time(case) * launches.into())
+        self.grid.probes().into_iter().filter(is_due).map(|probe| Step::Probe { probe, round }).collect()
     }
 }

@@ -13,7 +13,7 @@ use crate::record::result::FailureKind;
 use crate::spec::hardware::{DeviceId, Hardware};
 use crate::spec::threshold::Rates;
 use crate::spec::units::Micros;
-use crate::spec::workload::{Work, Workspace};
+use crate::spec::workload::{Probe, Work, Workspace};
 
 pub fn count_gpus() -> Result<u32, DeviceError> {
     Worker::spawn(None)?.ask(&Request::CountGpus, START_DEADLINE).map_err(|setback| setback.while_doing("starting"))
@@ -50,8 +50,12 @@ impl Supervisor {
         self.ask(&Request::Trial { work: work.clone(), sample }, Micros(0.0))
     }
 
-    pub fn sample(&mut self, work: &Work, pace: Pace, planned: Micros) -> Result<Samples, Setback> {
-        self.ask(&Request::Sample { work: work.clone(), pace }, planned)
+    pub fn sample(&mut self, work: &Work, launch: Micros, pace: Pace, planned: Micros) -> Result<Samples, Setback> {
+        self.ask(&Request::Sample { work: work.clone(), launch, pace }, planned)
+    }
+
+    pub fn probe(&mut self, probe: Probe, pace: Pace, planned: Micros) -> Result<Option<(f64, Samples)>, Setback> {
+        self.ask(&Request::Probe { probe, pace }, planned)
     }
 
     pub fn ceilings(&mut self) -> Result<Option<Rates>, DeviceError> {

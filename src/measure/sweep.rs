@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::grid::Grid;
 use super::links::sweep::LinkSweep;
 use super::links::{self, Crew};
-use super::points::gather;
+use super::points::{gather, gather_probes};
 use super::process::Setback;
-use super::schedule::{Schedule, Step};
+use super::schedule::{PROBE_KERNEL, Schedule, Step};
 use super::supervisor::Supervisor;
 use super::tenants::{self, Occupancy};
 use super::{MeasureError, Progress};
@@ -17,6 +17,7 @@ use crate::device::DeviceError;
 use crate::record::journal::{Case, Entry, Journal, Visit};
 use crate::record::result::{Failure, Measurement, Moment};
 use crate::spec::hardware::DeviceId;
+use crate::spec::routing::Routing;
 use crate::spec::threshold::Rates;
 use crate::spec::units::Micros;
 
@@ -116,35 +117,31 @@ impl<'a> Sweep<'a> {
         schedule: &Schedule,
         supervisor: &mut Supervisor,
     ) -> Result<Option<Entry>, DeviceError> {
-        let mut sample =
-            |case| supervisor.sample(&self.grid.work(case), schedule.pace(step, case), schedule.planned_time(step));
-        let (case, outcome) = match step {
+        let (pace, planned) = (schedule.pace(step), schedule.planned_time(step));
+        let mut sample = |case| supervisor.sample(&self.grid.work(case), schedule.launch_time(case), pace, planned);
+        let (case, outcome) = match *step {
             Step::Rest => {
-                thread::sleep(schedule.planned_time(step).duration());
+                thread::sleep(planned.duration());
                 return Ok(None);
             }
-            &Step::Ceilings { round } => {
+            Step::Ceilings { round } => {
                 return Ok(supervisor.ceilings()?.map(|rates| Entry::Ceilings { round, rates }));
             }
-            Step::Trial(case) => (case, self.try_out(case, supervisor).map(Some)),
-            Step::Heat(case) => (case, sample(case).map(|_| None)),
-            &Step::Visit { ref case, regime, round } => {
+            Step::Probe { probe, round } => {
+                let outcome =
+                    supervisor.probe(probe, pace, planned).map(|timed| Some(Entry::Probe { probe, round, timed }));
+                return outcome.or_else(|setback| failure(setback, PROBE_KERNEL, probe.name(), "a ceiling probe"));
+            }
+            Step::Trial(ref case) => (case, self.try_out(case, supervisor).map(Some)),
+            Step::Heat(ref case) => (case, sample(case).map(|_| None)),
+            Step::Visit { ref case, regime, round, .. } => {
                 let at_s = now_unix_s() - self.journal.started_unix_s;
-                (
-                    case,
-                    sample(case)
-                        .map(|samples| Some(Entry::Visit(Visit { case: case.clone(), regime, round, at_s, samples }))),
-                )
+                let visit = |samples| Some(Entry::Visit(Visit { case: case.clone(), regime, round, at_s, samples }));
+                (case, sample(case).map(visit))
             }
         };
-        outcome.or_else(|setback| match setback {
-            Setback::Fatal(error) => Err(error),
-            Setback::Kernel(kind, detail) => {
-                let Case { gemm, experts, rows, tile } = case.clone();
-                let detail = format!("{detail} ({gemm} GEMM, {experts} experts of {rows} rows)");
-                Ok(Some(Entry::Failure(Failure { kernel: self.grid.setup.kernel.name.clone(), tile, kind, detail })))
-            }
-        })
+        let place = || format!("{} GEMM, {} experts of {} rows", case.gemm, case.point.experts, case.point.rows);
+        outcome.or_else(|setback| failure(setback, &case.kernel, &case.tile, &place()))
     }
 
     fn try_out(&self, case: &Case, supervisor: &mut Supervisor) -> Result<Entry, Setback> {
@@ -173,6 +170,8 @@ impl<'a> Sweep<'a> {
 
     pub fn measurement(&self) -> Measurement {
         let started = UNIX_EPOCH + Duration::try_from_secs_f64(self.journal.started_unix_s).unwrap_or_default();
+        let (points, uneven_points) =
+            gather(self.grid, &self.journal.entries).into_iter().partition(|point| point.routing == Routing::Even);
         let mut measurement = Measurement {
             started: humantime::format_rfc3339_seconds(started).to_string(),
             duration_s: now_unix_s() - self.journal.started_unix_s,
@@ -184,7 +183,9 @@ impl<'a> Sweep<'a> {
             warnings: self.warnings.clone(),
             communication: links::gather(&self.journal.entries),
             node: Vec::new(),
-            points: gather(self.grid, &self.journal.entries),
+            points,
+            uneven_points,
+            probes: gather_probes(&self.journal.entries),
         };
         for entry in &self.journal.entries {
             match entry {
@@ -198,5 +199,15 @@ impl<'a> Sweep<'a> {
             }
         }
         measurement
+    }
+}
+
+fn failure(setback: Setback, kernel: &str, tile: &str, place: &str) -> Result<Option<Entry>, DeviceError> {
+    match setback {
+        Setback::Fatal(error) => Err(error),
+        Setback::Kernel(kind, detail) => {
+            let (kernel, tile, detail) = (kernel.into(), tile.into(), format!("{detail} ({place})"));
+            Ok(Some(Entry::Failure(Failure { kernel, tile, kind, detail })))
+        }
     }
 }

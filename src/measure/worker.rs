@@ -6,7 +6,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
 use super::protocol::{RankRequest, Request, reply_line};
-use super::sampler::{sample, trial};
+use super::sampler::{sample, sample_probe, trial};
 use super::verify::verify;
 use crate::device::cuda::exchange::Rank;
 use crate::device::{self, Device, DeviceError};
@@ -46,7 +46,10 @@ fn answer(request: Request, role: &mut Role) -> Result<Value, DeviceError> {
             json!(verify(&mut **device, &work, random_cells)?)
         }
         (Request::Trial { work, sample }, Role::Device(device)) => json!(trial(&mut **device, &work, sample)?),
-        (Request::Sample { work, pace }, Role::Device(device)) => json!(sample(&mut **device, &work, pace)?),
+        (Request::Sample { work, launch, pace }, Role::Device(device)) => {
+            json!(sample(&mut **device, &work, launch, pace)?)
+        }
+        (Request::Probe { probe, pace }, Role::Device(device)) => json!(sample_probe(&mut **device, probe, pace)?),
         (Request::Ceilings, Role::Device(device)) => json!(device.ceilings()),
         (Request::Rank(request), Role::Rank(rank)) => answer_as_rank(request, rank)?,
         _ => return Err(DeviceError::Unusable("the worker was given work before a device".into())),

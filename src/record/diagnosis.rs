@@ -19,6 +19,7 @@ pub struct Diagnosis {
     /// The version of the library found, or else why there is none.
     pub nccl: Option<String>,
     pub nccl_missing: Option<String>,
+    pub cublaslt: Option<String>,
     pub links: Option<LinkDiagnosis>,
     /// What kept something from being checked, with the fix.
     pub problems: Vec<String>,
@@ -49,6 +50,8 @@ pub struct DeviceDiagnosis {
     #[serde(flatten)]
     pub hardware: Hardware,
     pub tenant: Option<Tenant>,
+    /// Why some kernels are not offered.
+    pub notes: Vec<String>,
     pub checks: Vec<Check>,
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::comparison::Gap;
 use super::point::Series;
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
@@ -139,4 +140,6 @@ pub struct Fit {
     pub apparent_only: bool,
     pub refused: Vec<Reason>,
     pub details: Option<KneeDetails>,
+    /// Known where both ceilings were measured.
+    pub gap: Option<Gap>,
 }

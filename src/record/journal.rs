@@ -14,17 +14,28 @@ use crate::spec::config::Regime;
 use crate::spec::exchange::LinkKernel;
 use crate::spec::hardware::Sensors;
 use crate::spec::model::Gemm;
+use crate::spec::routing::Routing;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Mhz, Micros};
+use crate::spec::workload::Probe;
 
 const JOURNAL_FILE: &str = "journal.jsonl";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct GridPoint {
+    pub routing: Routing,
+    pub experts: u32,
+    /// For each expert, before any unevenness.
+    pub rows: u32,
+}
 
 /// One GEMM of one point, on one kernel variant.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Case {
     pub gemm: Gemm,
-    pub experts: u32,
-    pub rows: u32,
+    #[serde(flatten)]
+    pub point: GridPoint,
+    pub kernel: String,
     pub tile: String,
 }
 
@@ -64,6 +75,12 @@ pub enum Entry {
     Ceilings {
         round: u32,
         rates: Rates,
+    },
+    /// `timed` is a launch's bytes or operations and its samples, or `None` where this GPU has no such probe.
+    Probe {
+        probe: Probe,
+        round: u32,
+        timed: Option<(f64, Samples)>,
     },
     Failure(Failure),
     Tenant(Tenant),

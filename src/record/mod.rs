@@ -1,6 +1,7 @@
 //! Everything that is stored: the result and the journal that leads to it.
 
 pub mod communication;
+pub mod comparison;
 pub mod diagnosis;
 pub mod fit;
 pub mod imported;

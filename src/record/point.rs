@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::spec::config::Regime;
 use crate::spec::hardware::Sensors;
 use crate::spec::model::{Gemm, GemmShape};
+use crate::spec::routing::Routing;
 use crate::spec::units::{Bytes, Mhz, Micros};
+use crate::spec::workload::Probe;
 
 /// How a point's tile was chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +33,7 @@ pub struct Point {
     pub kernel: String,
     #[serde(flatten)]
     pub series: Series,
+    pub routing: Routing,
     pub experts: u32,
     /// The smallest EP size at which a device holds no more than `experts`.
     pub ep: u32,
@@ -67,6 +70,16 @@ pub struct Round {
     pub clock_mhz: Option<Mhz>,
     #[serde(flatten)]
     pub sensors: Sensors,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbePoint {
+    pub probe: Probe,
+    /// The bytes or operations of one launch.
+    pub amount: f64,
+    /// The median of the rounds' medians.
+    pub time_us: Micros,
+    pub rounds_us: Vec<Micros>,
 }
 
 impl Point {

@@ -11,7 +11,8 @@ pub struct Preview {
     pub schema: u32,
     #[serde(flatten)]
     pub setup: Setup,
-    pub series: Vec<Series>,
+    pub series: Vec<PlannedSeries>,
+    pub uneven_points: usize,
     pub points: Vec<PlannedPoint>,
     pub memory_bytes: Bytes,
     /// An estimate, for a sweep in which no point stops early.
@@ -36,4 +37,11 @@ pub struct PlannedLinks {
     /// On each GPU, while no GEMM runs.
     pub memory_bytes: Bytes,
     pub expected_s: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlannedSeries {
+    pub kernel: String,
+    #[serde(flatten)]
+    pub series: Series,
 }

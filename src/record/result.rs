@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::communication::{Communication, GroupSummary, NodeGpu};
+use super::comparison::{NativeSpeed, ProbeCeilings, Slowdown};
 use super::fit::Fit;
 use super::link::Link;
-use super::point::Point;
+use super::point::{Point, ProbePoint};
 use super::setup::Setup;
 use super::{StoreError, io_error};
 use crate::spec::threshold::Rates;
@@ -36,8 +37,10 @@ pub struct RunResult {
     pub links: Vec<Link>,
     /// How many GPUs could write to each other's memory, where links were measured.
     pub domain: Option<u32>,
-    #[serde(default)]
     pub groups: Vec<GroupSummary>,
+    pub probe_ceilings: ProbeCeilings,
+    pub native_speed: Option<NativeSpeed>,
+    pub slowdowns: Vec<Slowdown>,
     #[serde(flatten)]
     pub measurement: Measurement,
 }
@@ -55,21 +58,23 @@ pub struct Measurement {
     pub tenants: Vec<Tenant>,
     pub failures: Vec<Failure>,
     /// What went wrong with links, or on other GPUs.
-    #[serde(default)]
     pub faults: Vec<String>,
     pub warnings: Vec<String>,
     /// With `--device all`, each GPU beside the others.
-    #[serde(default)]
     pub node: Vec<NodeGpu>,
+    /// Evenly routed.
     pub points: Vec<Point>,
+    pub uneven_points: Vec<Point>,
+    pub probes: Vec<ProbePoint>,
     pub communication: Option<Communication>,
 }
 
 impl Measurement {
-    /// The headline series' points with the most experts, at the fewest and at the most rows.
+    /// The first series' points with the most experts, at the fewest and at the most rows.
     pub fn end_points(&self) -> Option<(&Point, &Point)> {
-        let headline = *self.setup.series().first()?;
-        let points = || self.points.iter().filter(|point| point.series == headline);
+        let first = self.points.first()?;
+        let points =
+            || self.points.iter().filter(|point| (&point.kernel, point.series) == (&first.kernel, first.series));
         let most_experts = points().map(|point| point.experts).max()?;
         let mut curve = points().filter(|point| point.experts == most_experts);
         curve.next().zip(curve.next_back())
@@ -80,7 +85,7 @@ impl Measurement {
         let (first, last) = self.end_points()?;
         let weights = f64::from(first.experts) * self.setup.padded_parameters();
         Some(Rates {
-            tbps: Tbps::of(weights * self.setup.kernel.precision.bytes_per_weight(), first.time_us),
+            tbps: Tbps::of(weights * self.setup.precision.bytes_per_weight(), first.time_us),
             tflops: Tflops::of(2.0 * weights * f64::from(last.rows_per_expert), last.time_us),
         })
     }

@@ -4,9 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::point::{Series, TileChoice};
 use crate::spec::catalogue::Datasheet;
-use crate::spec::config::Sweep;
+use crate::spec::config::{Regime, Sweep};
 use crate::spec::hardware::{Hardware, Kernel};
 use crate::spec::model::{Gemm, GemmShape, Model};
+use crate::spec::precision::Precision;
+use crate::spec::threshold::Rates;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
@@ -14,7 +16,9 @@ pub struct Setup {
     pub device: Hardware,
     pub datasheet: Option<Datasheet>,
     pub model: Model,
-    pub kernel: Kernel,
+    pub precision: Precision,
+    /// They share their buffers, and so one padded shape.
+    pub kernels: Vec<Kernel>,
     pub config_name: String,
     pub config: Sweep,
 }
@@ -30,7 +34,7 @@ pub struct Build {
 impl Setup {
     /// The shape that is really run.
     pub fn padded_shape(&self, gemm: Gemm) -> GemmShape {
-        self.model.shape(gemm).padded_to(self.kernel.shape_multiple)
+        self.kernels.iter().fold(self.model.shape(gemm), |shape, kernel| shape.padded_to(kernel.shape_multiple))
     }
 
     /// The weights that one expert really holds, padding included.
@@ -38,15 +42,33 @@ impl Setup {
         Gemm::BOTH.map(|gemm| self.padded_shape(gemm).weights() as f64).iter().sum()
     }
 
-    /// The series to measure, headline first. The production tile is held in the first regime only.
-    pub fn series(&self) -> Vec<Series> {
+    /// The headline's first.
+    pub fn regimes(&self) -> Vec<Regime> {
         let mut regimes = self.config.regimes.clone();
         regimes.sort();
-        let mut series: Vec<_> = regimes.iter().map(|&regime| Series { regime, tiles: TileChoice::Tuned }).collect();
-        if self.config.production_tile && self.kernel.production_tokens.is_some() {
-            series.insert(1, Series { regime: regimes[0], tiles: TileChoice::Production });
+        regimes
+    }
+
+    /// What each kernel is measured in. The production tile is held in the first regime only.
+    pub fn series(&self) -> Vec<(&Kernel, Series)> {
+        let mut all = Vec::new();
+        for (index, regime) in self.regimes().into_iter().enumerate() {
+            all.extend(self.kernels.iter().map(|kernel| (kernel, Series { regime, tiles: TileChoice::Tuned })));
+            let is_held =
+                |kernel: &&Kernel| index == 0 && self.config.production_tile && kernel.production_tokens.is_some();
+            all.extend(
+                self.kernels
+                    .iter()
+                    .filter(is_held)
+                    .map(|kernel| (kernel, Series { regime, tiles: TileChoice::Production })),
+            );
         }
-        series
+        all
+    }
+
+    /// The rates on the datasheet.
+    pub fn peak(&self) -> Option<Rates> {
+        self.datasheet.as_ref()?.peak(self.precision)
     }
 
     /// The first part in which points taken under `other` would not be comparable with these.
@@ -54,7 +76,7 @@ impl Setup {
         let parts = [
             ("device", self.device == other.device),
             ("model", self.model == other.model),
-            ("kernel or precision", self.kernel == other.kernel),
+            ("kernel or precision", self.kernels == other.kernels),
             ("config", self.config == other.config),
             ("build of rstar", self.build == other.build),
         ];

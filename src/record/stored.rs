@@ -64,7 +64,10 @@ impl Stored {
             Self::Run(result) => {
                 let setup = &result.measurement.setup;
                 setup.model.validate()?;
-                if setup.config.regimes.is_empty() || setup.kernel.shape_multiple.weights() == 0 {
+                if setup.config.regimes.is_empty()
+                    || setup.kernels.is_empty()
+                    || setup.kernels.iter().any(|kernel| kernel.shape_multiple.weights() == 0)
+                {
                     return Err(InputError("it has no power regime, or no kernel shape".into()));
                 }
                 if setup.device.is_emulated() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{list, table};
+use super::{header, list, or_dash, table};
 use crate::record::communication::{Communication, GroupSummary, NodeGpu, Roster};
 use crate::record::link::Link;
 use crate::record::result::RunResult;
@@ -17,14 +17,6 @@ pub fn sections(result: &RunResult) -> Vec<String> {
         sections.extend((!result.groups.is_empty()).then(|| groups(&result.groups)));
     }
     sections
-}
-
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
-
-fn header(names: &[&str]) -> Vec<String> {
-    names.iter().copied().map(String::from).collect()
 }
 
 pub fn roster(roster: &Roster) -> String {

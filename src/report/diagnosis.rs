@@ -19,18 +19,16 @@ pub fn render(diagnosis: &Diagnosis) -> String {
 
 fn build(build: &Build, kernels: &[BuiltKernel]) -> String {
     let commit = build.commit.as_ref().map(|commit| format!(" ({commit})")).unwrap_or_default();
-    let Some((nvcc, deepgemm)) = build.nvcc.as_ref().zip(build.deepgemm.as_ref()) else {
+    let Some(nvcc) = &build.nvcc else {
         return format!("rstar {}{commit}, built without GPU kernels; `make build` adds them", build.rstar);
     };
     let row = |kernel: &BuiltKernel| {
-        let (tiles, sms) = (list(kernel.tiles.iter().map(|tile| tile.name)), list(&kernel.sm_counts));
-        vec![kernel.kernel.into(), kernel.target.clone(), kernel.precision.to_string(), format!("{sms} SMs"), tiles]
+        let tiles = list(kernel.tiles.iter().map(|tile| tile.name));
+        let sms = if kernel.sm_counts.is_empty() { "any SMs".into() } else { list(&kernel.sm_counts) + " SMs" };
+        vec![kernel.kernel.into(), kernel.target.clone(), kernel.precision.to_string(), sms, tiles]
     };
-    format!(
-        "rstar {}{commit}, built with nvcc {nvcc} and DeepGEMM {deepgemm}\n{}",
-        build.rstar,
-        text_table(kernels.iter().map(row))
-    )
+    let deepgemm = build.deepgemm.as_ref().map(|version| format!(" and DeepGEMM {version}")).unwrap_or_default();
+    format!("rstar {}{commit}, built with nvcc {nvcc}{deepgemm}\n{}", build.rstar, text_table(kernels.iter().map(row)))
 }
 
 fn device(device: &DeviceDiagnosis) -> String {
@@ -42,6 +40,7 @@ fn device(device: &DeviceDiagnosis) -> String {
         lines.extend(gpu.is_slice.then(|| " a MIG slice: its rates are not compared with the whole GPU's".into()));
     }
     lines.extend(device.tenant.iter().map(|tenant| format!(" {tenant}; `rstar run` gives no r* until it is free")));
+    lines.extend(device.notes.iter().map(|note| format!(" {note}")));
     lines.extend((!device.checks.is_empty()).then(|| text_table(device.checks.iter().map(check))));
     lines.join("\n")
 }

@@ -1,6 +1,7 @@
 //! Records as text for people.
 
 mod communication;
+mod comparison;
 pub mod diagnosis;
 pub mod imported;
 mod knee;
@@ -35,6 +36,15 @@ fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-fn heading(Setup { device, model, kernel, config_name, .. }: &Setup) -> String {
-    format!("{device}\n{model}\n{} ({}), {}, config {config_name}", kernel.name, kernel.version, kernel.precision)
+fn heading(Setup { device, model, precision, kernels, config_name, .. }: &Setup) -> String {
+    let kernels = list(kernels.iter().map(|kernel| format!("{} ({})", kernel.name, kernel.version)));
+    format!("{device}\n{model}\n{precision}, config {config_name}: {kernels}")
+}
+
+fn header(names: &[&str]) -> Vec<String> {
+    names.iter().copied().map(String::from).collect()
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
 }

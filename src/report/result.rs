@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{communication, heading, list, table, text_table};
-use crate::record::fit::{Fit, KneeDetails};
+use super::knee::{curve_details, percent, with_interval};
+use super::{communication, comparison, heading, list, side_by_side, table, text_table};
+use crate::record::fit::Fit;
 use crate::record::point::{Point, Round};
 use crate::record::result::{Measurement, Origin, RunResult};
 use crate::spec::units::rounded;
@@ -12,11 +13,18 @@ pub fn render(result: &RunResult) -> String {
     let run = &result.measurement;
     let mut sections = vec![heading(&run.setup)];
     if let Some((headline, others)) = result.fits.split_first() {
-        let points: Vec<_> = run.points.iter().filter(|point| Some(point.series) == headline.series).collect();
+        let points: Vec<_> = run
+            .points
+            .iter()
+            .filter(|point| point.kernel == headline.kernel && Some(point.series) == headline.series)
+            .collect();
         sections.extend((!points.is_empty()).then(|| times(&points)));
         sections.extend(circumstances(run, headline, &points));
-        sections.extend((!others.is_empty()).then(|| other_fits(others)));
+        sections.extend((!others.is_empty()).then(|| other_fits(run, others)));
+        sections.extend(result.native_speed.iter().map(comparison::native_speed));
+        sections.extend((!result.slowdowns.is_empty()).then(|| comparison::slowdowns(&result.slowdowns)));
         sections.extend(communication::sections(result));
+        sections.extend(comparison::against_ceilings(result, headline));
         sections.push(summary(result, headline));
     }
     let notes = run.warnings.iter().map(|warning| format!("Note: {warning}"));
@@ -41,7 +49,7 @@ fn times(points: &[&Point]) -> String {
         [rows.to_string()].into_iter().chain(times).collect()
     };
     let lines = [["rows".into()].into_iter().chain(header).collect()].into_iter().chain(all_rows.iter().map(line));
-    format!("Both GEMMs, in µs, with E experts on the device:\n{}", table(lines, 0))
+    format!("Both GEMMs by {}, in µs, with E experts on the device:\n{}", points[0].kernel, table(lines, 0))
 }
 
 fn circumstances(run: &Measurement, fit: &Fit, points: &[&Point]) -> Option<String> {
@@ -55,21 +63,6 @@ fn circumstances(run: &Measurement, fit: &Fit, points: &[&Point]) -> Option<Stri
             .map(|seen| ("Conditions", seen)),
     );
     (!rows.is_empty()).then(|| text_table(rows.into_iter().map(|(name, value)| vec![name.into(), value])))
-}
-
-fn curve_details(details: &KneeDetails) -> Vec<(&'static str, String)> {
-    let formula = details.formula_error.map(|error| format!(" (the formula: {})", percent(error))).unwrap_or_default();
-    let knees = details.apparent_knees.iter().map(|(experts, knee)| format!("{} at E={experts}", rounded(*knee)));
-    vec![
-        (
-            "Residuals",
-            format!("median {}, largest {}", percent(details.residual_median), percent(details.residual_max)),
-        ),
-        ("Left-out error", format!("{}{formula}", percent(details.leave_one_out_error))),
-        ("Knee", format!("sharpness p = {:.1}; 90% of full throughput from {} rows", details.p, rounded(details.r90))),
-        ("Apparent knees", list(knees)),
-        ("Best seen", format!("{}, {}", details.best_tbps, details.best_tflops)),
-    ]
 }
 
 /// How near the kernel comes to the measured ceilings at each end of the sweep, with the most experts.
@@ -97,12 +90,18 @@ fn conditions(rounds: &[&Round]) -> Option<String> {
     Some(list(parts.into_iter().flatten())).filter(|text| !text.is_empty())
 }
 
-fn other_fits(fits: &[Fit]) -> String {
+fn name_of(run: &Measurement, fit: &Fit) -> String {
+    let kernel = run.setup.kernels.iter().find(|kernel| kernel.name == fit.kernel);
+    let arithmetic = kernel.and_then(|kernel| kernel.other_arithmetic.as_ref()).map(|other| format!(" with {other}"));
+    format!("{}{}, {}", fit.kernel, arithmetic.unwrap_or_default(), list(fit.series))
+}
+
+fn other_fits(run: &Measurement, fits: &[Fit]) -> String {
     let row = |fit: &Fit| match fit.tbps.zip(fit.tflops).zip(fit.t0_us) {
         Some(((tbps, tflops), t0)) => {
-            vec![list(fit.series), format!("r* {}", threshold(fit)), format!("{tbps}, {tflops}, {t0} fixed")]
+            vec![name_of(run, fit), format!("r* {}", threshold(fit)), format!("{tbps}, {tflops}, {t0} fixed")]
         }
-        None => vec![list(fit.series), format!("r* {}", threshold(fit)), list(&fit.refused)],
+        None => vec![name_of(run, fit), format!("r* {}", threshold(fit)), list(&fit.refused)],
     };
     format!("Other fits:\n{}", text_table(fits.iter().map(row)))
 }
@@ -128,12 +127,8 @@ fn summary(result: &RunResult, fit: &Fit) -> String {
         ("Fixed cost", fit.t0_us.filter(|_| !fit.apparent_only).map(|t0| t0.to_string()), None),
         (&decode, fit.ep_min.map(ep), fit.ep_min_formula.map(ep)),
     ];
-    let filled = rows.into_iter().filter(|(_, found, formula)| found.is_some() || formula.is_some());
-    let table = text_table(
-        filled.map(|(name, found, formula)| vec![name.into(), found.unwrap_or_default(), formula.unwrap_or_default()]),
-    );
-
-    let mut lines = vec![format!("Threshold for the GEMMs alone ({}):\n{table}", list(fit.series))];
+    let (name, table) = (name_of(&result.measurement, fit), side_by_side(rows));
+    let mut lines = vec![format!("Threshold for the GEMMs alone ({name}):\n{table}")];
     lines.extend(fit.refused.iter().map(|reason| format!("No r* ({reason}): {}.", reason.advice())));
     if fit.apparent_only && fit.r_star.is_some() {
         lines.push("This knee is only apparent: with one expert count, a fixed cost reads as low bandwidth.".into());
@@ -146,12 +141,8 @@ fn summary(result: &RunResult, fit: &Fit) -> String {
 
 fn threshold(fit: &Fit) -> String {
     match (fit.r_star.zip(fit.interval), fit.r_star_upper_bound) {
-        (Some((r_star, (low, high))), _) => format!("{} ({} to {})", rounded(r_star), rounded(low), rounded(high)),
+        (Some((r_star, interval)), _) => with_interval(r_star, interval),
         (None, Some(bound)) => format!("at most {}", rounded(bound)),
         (None, None) => "refused".into(),
     }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
 }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::exchange::LinkSweep;
 use super::input::{InputError, parse_toml, read_text};
+use super::routing::Uneven;
+use super::threshold::DECODE_TOKENS;
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("quick", include_str!("../../bench-configs/quick.toml")),
@@ -63,6 +65,9 @@ pub struct Sweep {
     pub rotate: bool,
     pub decode_tokens: u32,
     pub seed: u64,
+    pub most_thresholds: Option<f64>,
+    pub probes: bool,
+    pub uneven: Uneven,
     pub links: LinkSweep,
 }
 
@@ -84,8 +89,11 @@ impl Default for Sweep {
             idle_ms: 20.0,
             deadline_s: 30.0,
             rotate: true,
-            decode_tokens: 256,
+            decode_tokens: DECODE_TOKENS,
             seed: 1,
+            most_thresholds: None,
+            probes: true,
+            uneven: Uneven::default(),
             links: LinkSweep::default(),
         }
     }
@@ -151,6 +159,8 @@ impl Sweep {
             ("ep", &self.ep, 4096),
             ("experts", &self.experts, 4096),
             ("token_tiles", &self.token_tiles, 256),
+            ("uneven.hot", &self.uneven.hot, 4096),
+            ("uneven.rows", &self.uneven.rows, 1 << 18),
             ("links.tokens", &self.links.tokens, 1 << 17),
         ] {
             each_once(key, list)?;
@@ -160,6 +170,10 @@ impl Sweep {
             within("expert_size.hidden", size.hidden, 1..=1 << 20)?;
             within("expert_size.intermediate", size.intermediate, 1..=1 << 20)?;
         }
+        if let Some(rows) = self.uneven.rows.iter().find(|rows| !self.rows.contains(rows)) {
+            return Err(InputError(format!("`uneven.rows` has {rows}, which needs an even point; add it to `rows`")));
+        }
+        self.most_thresholds.map_or(Ok(()), |times| within("most_thresholds", times, 8.0..=1e6))?;
         within("links.hot", self.links.hot, 1.0..=4096.0)?;
         within("links.rounds", self.links.rounds, 1..=100)?;
         within("links.samples", self.links.samples, 1..=1000)?;

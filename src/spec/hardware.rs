@@ -109,6 +109,10 @@ pub struct Kernel {
     pub largest_k: u32,
     /// Whether N and K are compiled in rather than passed at run time.
     pub compiled_shape: bool,
+    /// Whether every expert must have the same number of rows.
+    pub even_only: bool,
+    /// How its arithmetic differs from the precision's, if it does. It is then compared with no other kernel.
+    pub other_arithmetic: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ pub mod input;
 pub mod model;
 mod model_file;
 pub mod precision;
+pub mod routing;
 pub mod threshold;
 pub mod traffic;
 pub mod units;

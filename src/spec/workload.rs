@@ -44,6 +44,12 @@ pub enum Probe {
     Matrix,
 }
 
+impl Probe {
+    pub fn name(self) -> &'static str {
+        if self == Self::Matrix { "matrix" } else { "read" }
+    }
+}
+
 /// One element of a grouped GEMM's output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cell {

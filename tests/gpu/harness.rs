@@ -23,6 +23,7 @@ heat_ms = 0
 settle_ms = 0
 point_ms = 1
 idle_ms = 1
+probes = false
 ";
 
 /// An emulated machine and a folder to work in.
@@ -63,6 +64,14 @@ impl Machine {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulate"));
         command.args(self.options.split_whitespace().map(|word| word.replace(',', " "))).args(["--", program]);
         command.env("RSTAR_EMULATOR_LIBRARY", library).current_dir(&self.folder);
+        // A real library that is installed here must not stand in for one that the emulated machine lacks.
+        let lacks = [
+            ("RSTAR_CUBLASLT", !self.options.contains("--cublaslt")),
+            ("RSTAR_NCCL", self.options.contains("--nccl none")),
+        ];
+        for (setting, is_lacking) in lacks {
+            command.env_remove(setting).envs(is_lacking.then_some((setting, "absent.so")));
+        }
         // The tests may themselves run as a job on a GPU cluster.
         for inherited in ["CUDA_VISIBLE_DEVICES", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NCCL_COMM_ID"] {
             command.env_remove(inherited);
@@ -80,9 +89,10 @@ impl Machine {
         self.command(arguments).output().unwrap().into()
     }
 
-    /// Runs `sweep.toml` into `out`.
+    /// Runs `sweep.toml` into `out`, on DeepGEMM alone unless `arguments` name the kernels.
     pub fn sweep(&self, arguments: &str) -> Outcome {
-        self.rstar(&format!("run sweep.toml --out out {arguments}"))
+        let kernel = if arguments.contains("--kernel") { "" } else { "--kernel deepgemm" };
+        self.rstar(&format!("run sweep.toml --out out {kernel} {arguments}"))
     }
 
     pub fn result(&self) -> Value {

@@ -16,7 +16,7 @@ fn visits(journal: &str) -> Vec<Value> {
 #[test]
 fn a_killed_run_resumes_where_it_stopped() {
     let machine = Machine::new("").with_config(SHORT);
-    let mut run = machine.command("run sweep.toml --out out").stderr(Stdio::null()).spawn().unwrap();
+    let mut run = machine.command("run sweep.toml --out out --kernel deepgemm").stderr(Stdio::null()).spawn().unwrap();
     wait_until("some points are measured", || machine.journal().matches("{\"visit\"").count() >= 5);
     run.kill().unwrap();
     run.wait().unwrap();
@@ -51,7 +51,7 @@ fn rounds_visit_the_same_cases_in_different_orders_and_a_result_is_kept() {
 #[test]
 fn a_folder_is_locked_and_a_hung_worker_dies_with_its_supervisor() {
     let machine = Machine::new(&format!("--fault hang={TILE_16}")).with_config(&format!("{SHORT}deadline_s = 600"));
-    let mut run = machine.command("run sweep.toml --out out").stderr(Stdio::null()).spawn().unwrap();
+    let mut run = machine.command("run sweep.toml --out out --kernel deepgemm").stderr(Stdio::null()).spawn().unwrap();
     // The tile that hangs is the second to be tried.
     wait_until("the first trial is done", || machine.journal().contains("{\"trial\""));
     machine.sweep("--resume").exits(2).says("another rstar is writing");

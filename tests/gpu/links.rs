@@ -7,7 +7,7 @@ use crate::harness::{Machine, Outcome, SHORT, assert_within, items, number};
 /// Few GEMM points and few exchanges. Keys of `[gpu.links]` may be appended.
 pub fn short_with_links() -> String {
     format!(
-        "{SHORT}deadline_s = 20\n[gpu.links]\ntokens = [1, 16, 128]\nhot = 1\nrounds = 1\nsamples = 1\nsample_ms = 0.25\n"
+        "{SHORT}deadline_s = 20\n[gpu.links]\ntokens = [1, 16, 256]\nhot = 1\nrounds = 1\nsamples = 1\nsample_ms = 0.25\n"
     )
 }
 
@@ -44,13 +44,16 @@ fn a_kernel_without_its_fence_fails_the_check() {
 #[test]
 fn four_gpus_find_the_planted_link() {
     let machine = Machine::new("--gpus 4 --link-gbps 0.3 --link-us 150 --launch-us 2");
-    machine.rstar("run emulated --out out").exits(0).says("peer memory by ipc");
+    machine.rstar("run emulated --kernel deepgemm --out out").exits(0).says("peer memory by ipc");
     let result = machine.result();
     assert_eq!((items(&result["links"]).len(), &result["domain"]), (2 * 2 * 4 * 2, &json!(4)));
     for link in items(&result["links"]).iter().filter(|link| link["kernel"] == "native") {
         assert_within(&link["alpha_us"], 152.0, 0.1);
         assert_within(&link["beta_gbps"], 0.3, 0.1);
     }
+
+    let plan = machine.rstar("plan --profile out --ep 4 --tokens 256 --json").exits(0).json();
+    assert_eq!(json!([plan["origin"], plan["rows"][0]["link_kernel"]]), json!(["emulated", "native"]));
 
     let group = &result["groups"][1];
     assert_within(&group["ceiling_gbps"], 0.3, 0.1);

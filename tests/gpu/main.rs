@@ -1,6 +1,7 @@
 //! The release binary against the emulator. `make test` builds both.
 
 mod faults;
+mod field;
 mod harness;
 mod journal;
 mod kernels;

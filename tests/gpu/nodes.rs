@@ -80,7 +80,7 @@ fn ranks_with_different_configs_are_refused_before_any_timing() {
 #[test]
 fn two_ranks_on_one_gpu_are_refused() {
     let machine = Machine::new("--gpus 1").with_config(&short_with_links());
-    by_hand(&machine, &["", ""]).remove(0).exits(2).says("ranks 0 and 1 have the same GPU");
+    by_hand(&machine, &["", ""]).remove(0).exits(2).says("Duplicate GPU").says("have a GPU each");
 }
 
 #[test]

@@ -8,7 +8,10 @@ fn finds_planted(gpu: &str, precision: &str, gbps: f64, r_star: f64) -> Value {
     let bytes_per_weight = if precision == "fp8" { 1.0 } else { 0.53125 };
     let tflops = r_star * 2.0 / bytes_per_weight * gbps / 1e3;
     let machine = Machine::new(&format!("--gpu {gpu} --launch-us 3 --gbps {gbps} --tflops {tflops}"));
-    let printed = machine.rstar(&format!("run emulated --precision {precision} --out out --json")).exits(0).json();
+    let printed = machine
+        .rstar(&format!("run emulated --kernel deepgemm --precision {precision} --out out --json"))
+        .exits(0)
+        .json();
     assert_eq!(printed, machine.result());
 
     let fit = &printed["fits"][0];
@@ -54,7 +57,8 @@ fn a_result_holds_every_point_and_what_it_takes_to_repeat_the_run() {
     assert_within(&fit["r_star_formula"], 149.4, 0.001);
     assert_within(&fit["ep_min"], number(&fit["r_star"]) / 4.0, 1e-9);
     assert_within(&fit["ep_min_formula"], 37.35, 0.001);
-    for text in ["/device/name", "/device/gpu/driver", "/build/nvcc", "/build/rstar", "/kernel/version", "/started"] {
+    for text in ["/device/name", "/device/gpu/driver", "/build/nvcc", "/build/rstar", "/kernels/0/version", "/started"]
+    {
         assert!(result.pointer(text).unwrap().as_str().is_some_and(|text| !text.is_empty()), "{text}");
     }
     assert_eq!((&result["schema"], &result["config"]["seed"]), (&json!(1), &json!(1)));
@@ -89,7 +93,7 @@ fn without_rotation_the_cache_flatters_and_the_fit_is_refused() {
 #[test]
 fn a_threshold_under_hoppers_smallest_tile_is_only_an_upper_bound() {
     let machine = Machine::new("--gpu h100 --gbps 8 --tflops 0.592");
-    machine.rstar("run emulated --out out").exits(3).says("at most").says("tile_limited");
+    machine.rstar("run emulated --kernel deepgemm --out out").exits(3).says("at most").says("tile_limited");
     let bound = number(&machine.result()["fits"][0]["r_star_upper_bound"]);
     assert!((37.0..80.0).contains(&bound), "{bound}");
 }

@@ -30,12 +30,12 @@ pub struct Arguments {
     /// A built-in model, or a Hugging Face config.json or its folder [default: deepseek-v4.1-flash]
     #[arg(long)]
     model: Option<String>,
-    /// fp4-fp8 or fp8, weights first [default: fp4-fp8 where the GPU has it]
+    /// fp4-fp8, fp8, fp4 or bf16, weights first [default: the first of fp4-fp8, fp8 and bf16 that the GPU has]
     #[arg(long)]
     precision: Option<Precision>,
-    /// The GEMM to time: deepgemm on a GPU, simd on the CPU
-    #[arg(long)]
-    kernel: Option<String>,
+    /// The GEMMs to time: deepgemm, native, cublaslt [default: all that fit]
+    #[arg(long, value_delimiter = ',')]
+    kernel: Vec<String>,
     /// Power regimes, in place of the config's
     #[arg(long, value_delimiter = ',')]
     regime: Vec<Regime>,
@@ -87,10 +87,12 @@ impl Arguments {
 
         let device = self.hardware(id, &catalogue)?;
         let is_whole_gpu = device.gpu.as_ref().is_some_and(|gpu| !gpu.is_slice);
+        let kernels = self.choose_kernels(&device)?;
         Ok(Setup {
             build: this_build(),
             datasheet: catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
-            kernel: self.choose_kernel(&device)?,
+            precision: kernels[0].precision,
+            kernels,
             device,
             model,
             config_name: config.name,
@@ -114,17 +116,28 @@ impl Arguments {
         Ok(supervisor::describe(id)?)
     }
 
-    fn choose_kernel(&self, device: &Hardware) -> Result<Kernel, MeasureError> {
-        let kernels = device::kernels(device)?;
-        let is_wanted = |kernel: &&Kernel| {
-            self.precision.is_none_or(|precision| precision == kernel.precision)
-                && self.kernel.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&kernel.name))
+    /// All that fit, at the precision asked for or else the default.
+    fn choose_kernels(&self, device: &Hardware) -> Result<Vec<Kernel>, MeasureError> {
+        let offered = device::kernels(device)?;
+        let is_named = |kernel: &&Kernel| {
+            self.kernel.is_empty() || self.kernel.iter().any(|name| name.eq_ignore_ascii_case(&kernel.name))
         };
-        kernels.iter().find(is_wanted).cloned().ok_or_else(|| {
-            let offered =
-                kernels.iter().map(|kernel| format!("--kernel {} --precision {}", kernel.name, kernel.precision));
-            let offered = offered.collect::<Vec<_>>().join(", or ");
-            InputError(format!("rstar has no such kernel and precision for {}; use {offered}", device.name)).into()
-        })
+        let precision = self.precision.or(offered.iter().find(is_named).map(|kernel| kernel.precision));
+        let chosen: Vec<_> =
+            offered.iter().filter(is_named).filter(|kernel| Some(kernel.precision) == precision).cloned().collect();
+        if !chosen.is_empty()
+            && self.kernel.iter().all(|name| chosen.iter().any(|kernel| name.eq_ignore_ascii_case(&kernel.name)))
+        {
+            return Ok(chosen);
+        }
+        let choices =
+            offered.iter().map(|kernel| format!("use --kernel {} --precision {}", kernel.name, kernel.precision));
+        let lines = Vec::from_iter(choices.chain(device::absent_kernels(device, None))).join("\n  ");
+        Err(InputError(format!("rstar has no such kernel and precision for {}:\n  {lines}", device.name)).into())
+    }
+
+    /// Why a kernel that would have run is missing.
+    pub fn absences(&self, setup: &Setup) -> Vec<String> {
+        if self.kernel.is_empty() { device::absent_kernels(&setup.device, Some(setup.precision)) } else { Vec::new() }
     }
 }

@@ -33,6 +33,8 @@ pub fn kernel() -> Kernel {
         shape_multiple: GemmShape { n: panel_width() as u32, k: 1 },
         largest_k: u32::MAX,
         compiled_shape: false,
+        even_only: false,
+        other_arithmetic: None,
     }
 }
 

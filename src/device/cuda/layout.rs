@@ -47,6 +47,11 @@ impl Layout {
         Self { precision, scaling, seed }
     }
 
+    /// The same values, for a kernel that ignores their block scales.
+    pub fn unscaled(self) -> Self {
+        Self { scaling: Scaling::None, ..self }
+    }
+
     pub fn tokens(self) -> Scaled<Stream> {
         let format = match self.precision {
             Precision::Fp4 => Format::E2m1,

@@ -6,6 +6,7 @@ mod buffer;
 pub mod built;
 #[cfg(test)]
 mod cubin_tests;
+pub mod cublaslt;
 mod deepgemm;
 mod driver;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod fill;
 mod gemm;
 mod launch;
 mod layout;
+mod library;
 mod native;
 pub mod nccl;
 pub mod nvml;
@@ -32,6 +34,7 @@ pub use driver::{count, describe, is_installed};
 pub use offer::{absent_kernels, kernels};
 
 use self::built::{Family, Variant, built};
+use self::cublaslt::Blas;
 use self::driver::CudaVersion;
 use self::gemm::Gemm;
 use self::launch::{Function, Grid};
@@ -58,6 +61,7 @@ pub struct Gpu {
     operands: Operands,
     /// These too are made on first use.
     partials: OnceCell<Partials>,
+    blas: OnceCell<Blas>,
     reader: OnceCell<Reader>,
     multiplier: OnceCell<Option<Multiplier>>,
     timer: Timer,
@@ -102,6 +106,7 @@ impl Gpu {
             monitor: Monitor::start(gpu.uuid.clone()),
             operands: Operands::new(&stream, hardware.processors, layout, workspace)?,
             partials: OnceCell::new(),
+            blas: OnceCell::new(),
             reader: OnceCell::new(),
             multiplier: OnceCell::new(),
             timer: Timer::new(&stream, hardware.processors)?,
@@ -112,6 +117,10 @@ impl Gpu {
 
     /// Routes the rows of `work`. That outdates any recorded graph, which reads the same table.
     fn launcher<'a>(&'a self, work: &'a Work, pool: usize) -> Result<Launcher<'a>, DeviceError> {
+        if work.kernel == cublaslt::NAME {
+            let blas = get_or_make(&self.blas, || Blas::new(&self.stream, self.workspace.precision))?;
+            return Ok(Box::new(blas.launcher(&self.operands, pool, work)?));
+        }
         self.operands.route(work)?;
         let gemm = self.gemm(work, pool)?;
         Ok(match gemm.variant.family {
@@ -167,8 +176,12 @@ impl Device for Gpu {
         self.operands.poison_output(work)?;
         launcher(copy)?;
         self.stream.synchronize()?;
+        let (layout, scale) = match work.kernel.as_str() {
+            cublaslt::NAME => (self.operands.layout.unscaled(), cublaslt::product_scale(self.workspace.precision)),
+            _ => (self.operands.layout, 1.0),
+        };
         let output = |&cell| {
-            let products = self.operands.layout.products(&self.workspace, pool, copy, work, cell);
+            let products = layout.products(&self.workspace, pool, copy, work, cell).map(|product| product * scale);
             Ok(Output::of_sum(self.operands.read_output(work, cell)?, products, self.workspace.precision))
         };
         cells.iter().map(output).collect()

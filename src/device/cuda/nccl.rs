@@ -3,7 +3,7 @@
 //! Communicators are non-blocking, so that they can be aborted at a deadline. They launch from a thread of their own,
 //! so every call here polls until NCCL is done with it; only then is the work on the stream.
 
-use std::ffi::{CStr, OsString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
-use libloading::Library;
 
 use super::buffer::Buffer;
+use super::library::{self, api};
 use crate::device::{DeviceError, unplanned};
 
 type Status = c_int;
@@ -66,22 +66,6 @@ impl fmt::Display for Version {
     }
 }
 
-macro_rules! api {
-    ($($name:ident: fn($($argument:ty),*) -> $output:ty;)*) => {
-        #[allow(non_snake_case)]
-        struct Api {
-            $($name: unsafe extern "C" fn($($argument),*) -> $output,)*
-        }
-
-        impl Api {
-            fn resolve(library: &'static Library) -> Result<Self, &'static str> {
-                // SAFETY: the signatures are those of nccl.h, and the library is never unloaded.
-                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)* })
-            }
-        }
-    };
-}
-
 api! {
     ncclGetVersion: fn(*mut c_int) -> Status;
     ncclGetUniqueId: fn(*mut UniqueId) -> Status;
@@ -113,13 +97,9 @@ impl Nccl {
     }
 
     fn find() -> Result<Self, String> {
-        let names =
-            std::env::var_os("RSTAR_NCCL").map_or(vec!["libnccl.so.2".into(), "libnccl.so".into()], |path| vec![path]);
-        // SAFETY: NCCL's initialisers ask nothing of the caller.
-        let library = names.iter().find_map(|name: &OsString| unsafe { Library::new(name) }.ok());
-        let library = library.ok_or_else(|| format!("NCCL was not found ({} does not load)", names[0].display()))?;
-        let api = Api::resolve(Box::leak(Box::new(library)))
-            .map_err(|name| format!("this NCCL is too old to have {name}"))?;
+        let library = library::open("RSTAR_NCCL", &["libnccl.so.2", "libnccl.so"]);
+        let library = library.map_err(|cause| format!("NCCL was not found ({cause})"))?;
+        let api = Api::resolve(library).map_err(|name| format!("this NCCL is too old to have {name}"))?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { (api.ncclGetVersion)(&raw mut version) };

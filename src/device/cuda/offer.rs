@@ -43,6 +43,8 @@ fn kernel(build: &Kernels, variants: &[&Variant]) -> Kernel {
         shape_multiple: GemmShape { n: if is_blackwell { 256 } else { 128 }, k: first.step_k() },
         largest_k: first.largest_k,
         compiled_shape: false,
+        even_only: false,
+        other_arithmetic: None,
     }
 }
 

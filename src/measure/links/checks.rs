@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::reach::{all_seats, connect, own_seats};
+use super::reach::{connect, own_seats};
 use super::sweep::verify;
 use super::team::{Crew, Limits, Team};
 use crate::device::DeviceError;
@@ -40,7 +40,7 @@ fn scenarios(gpus: u32) -> [(&'static str, Traffic, Option<u32>); 4] {
 pub fn diagnose(gpus: Vec<u32>, deadline: Duration) -> Result<LinkDiagnosis, DeviceError> {
     let (crew, mut notes) = (Crew::Local(gpus), Vec::new());
     let mut team = Team::start(&crew, Limits { start: START_DEADLINE, step: deadline }, &mut notes)?;
-    let seats = all_seats(&mut team, &own_seats(&crew)?)?;
+    let seats = own_seats(&crew)?;
     let traffics = (2..=crew.ranks()).flat_map(scenarios);
     let rows_bytes = traffics.map(|(_, traffic, _)| Areas::holding(&traffic).rows_bytes).max().unwrap_or(0);
     let roster = connect(&mut team, &seats, false, rows_bytes, &mut notes)?;

@@ -101,12 +101,14 @@ mod tests {
     use crate::spec::catalogue::Catalogue;
     use crate::spec::config::Config;
     use crate::spec::model::Model;
+    use crate::spec::precision::Precision;
 
     fn setup(model: &str) -> Setup {
         let device = Catalogue::load(None).unwrap().get("gb200").unwrap().as_hardware();
         Setup {
             build: this_build(),
-            kernel: crate::device::cpu::kernel(),
+            precision: Precision::Fp8,
+            kernels: Vec::new(),
             device,
             datasheet: None,
             model: Model::find(model).unwrap(),

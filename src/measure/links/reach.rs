@@ -41,19 +41,6 @@ pub fn own_seats(crew: &Crew) -> Result<Vec<Seat>, DeviceError> {
     crew.own().into_iter().map(seat).collect()
 }
 
-pub fn all_seats(team: &mut Team, own: &Vec<Seat>) -> Result<Vec<Seat>, DeviceError> {
-    let seats = team.share(own)?.concat();
-    for seat in &seats {
-        if let Some(twin) = seats.iter().find(|other| other.uuid == seat.uuid && other.rank > seat.rank) {
-            let (first, second) = (seat.rank, twin.rank);
-            return Err(DeviceError::Unusable(format!(
-                "ranks {first} and {second} have the same GPU; start one process for each GPU"
-            )));
-        }
-    }
-    Ok(seats)
-}
-
 /// Gives every rank an arena, shared by the widest transport that works.
 pub fn connect(
     team: &mut Team,

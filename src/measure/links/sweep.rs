@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::plan::LinkPlan;
-use super::reach::{Seat, all_seats, connect, own_seats};
+use super::reach::{Seat, connect, own_seats};
 use super::team::{Crew, Team};
 use crate::device::DeviceError;
 use crate::measure::protocol::RankRequest;
@@ -75,12 +75,12 @@ impl LinkSweep<'_> {
 
     /// Compared as plain JSON, which any build can read.
     fn check_agreement(&self, team: &mut Team) -> Result<(), DeviceError> {
-        let Setup { build, model, kernel, config, .. } = self.setup;
+        let Setup { build, model, precision, config, .. } = self.setup;
         let own = [
             ("build of rstar", json!(build)),
             ("config", json!(config)),
             ("model", json!(model)),
-            ("kind of GPU or precision", json!(kernel)),
+            ("precision", json!(precision)),
         ];
         let all = team.share(&Vec::from_iter(own.iter().map(|(_, value)| value.clone())))?;
         for (rank, values) in all.iter().enumerate() {
@@ -94,7 +94,7 @@ impl LinkSweep<'_> {
     }
 
     fn measure(&mut self, team: &mut Team, own_seats: &Vec<Seat>) -> Result<(), MeasureError> {
-        let seats = all_seats(team, own_seats)?;
+        let seats = team.share(own_seats)?.concat();
         let memory = seats.iter().map(|seat| seat.memory).min().unwrap_or_default();
         let plan = LinkPlan::new(self.setup, self.crew.ranks(), memory);
         let mut warnings = Vec::new();

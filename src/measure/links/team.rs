@@ -76,7 +76,7 @@ impl Team {
         let Err(error) = team.start_nccl(crew.ranks()) else { return Ok(team) };
         match (crew.job(), error) {
             (Some(Job { address, .. }), DeviceError::Fault(cause)) => Err(DeviceError::Unusable(format!(
-                "the ranks did not meet at {address} ({cause}); see that all of them started and can reach that \
+                "the ranks did not meet at {address} ({cause}); see that all started, have a GPU each and can reach that \
                  address, or name another in NCCL_COMM_ID"
             ))),
             (Some(_), unusable) => Err(unusable),

@@ -1,0 +1,277 @@
+//! The vendor baseline: evenly routed experts as one strided-batch GEMM of cuBLASLt.
+//!
+//! cuBLASLt is column-major, so the row-major `output = tokens × weightsᵀ` is its "TN" product of weights and tokens.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{self, null_mut};
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstream;
+
+use super::buffer::Buffer;
+use super::library::{self, api};
+use super::operands::Operands;
+use crate::device::{DeviceError, unplanned};
+use crate::spec::hardware::{GpuDetails, Kernel, Tile};
+use crate::spec::model::GemmShape;
+use crate::spec::precision::Precision;
+use crate::spec::workload::Work;
+
+pub const NAME: &str = "cublaslt";
+/// Of each FP8 operand.
+const TENSOR_SCALE: f32 = 1.0 / 32.0;
+/// The library's first two suggestions are tuned between, as another kernel's tiles are.
+const ALGORITHMS: [&str; 2] = ["first", "second"];
+/// What NVIDIA recommends from Hopper on.
+const WORKSPACE_BYTES: u64 = 32 << 20;
+
+// From cublasLt.h, cublas_api.h and library_types.h.
+const R_32F: c_int = 0;
+const R_16BF: c_int = 14;
+const R_8F_E4M3: c_int = 28;
+const COMPUTE_32F: c_int = 68;
+const OP_T: i32 = 1;
+const DESC_TRANSA: c_int = 3;
+const DESC_SCALE_POINTERS: [c_int; 2] = [17, 18];
+const LAYOUT_BATCH_COUNT: c_int = 5;
+const LAYOUT_BATCH_OFFSET: c_int = 6;
+const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
+
+type Status = c_int;
+type Object = *mut c_void;
+type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> Status;
+
+/// `cublasLtMatmulHeuristicResult_t`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Suggestion {
+    algorithm: [u64; 8],
+    workspace_bytes: usize,
+    state: Status,
+    waves: f32,
+    reserved: [c_int; 4],
+}
+
+api! {
+    cublasLtGetVersion: fn() -> usize;
+    cublasLtGetStatusName: fn(Status) -> *const c_char;
+    cublasLtCreate: fn(*mut Object) -> Status;
+    cublasLtMatmulDescCreate: fn(*mut Object, c_int, c_int) -> Status;
+    cublasLtMatmulDescSetAttribute: fn(Object, c_int, *const c_void, usize) -> Status;
+    cublasLtMatrixLayoutCreate: fn(*mut Object, c_int, u64, u64, i64) -> Status;
+    cublasLtMatrixLayoutSetAttribute: fn(Object, c_int, *const c_void, usize) -> Status;
+    cublasLtMatrixLayoutDestroy: fn(Object) -> Status;
+    cublasLtMatmulPreferenceCreate: fn(*mut Object) -> Status;
+    cublasLtMatmulPreferenceSetAttribute: fn(Object, c_int, *const c_void, usize) -> Status;
+    cublasLtMatmulAlgoGetHeuristic:
+        fn(Object, Object, Object, Object, Object, Object, Object, c_int, *mut Suggestion, *mut c_int) -> Status;
+    cublasLtMatmul: fn(
+        Object, Object, *const f32, u64, Object, u64, Object, *const f32, u64, Object, u64, Object, *const [u64; 8],
+        u64, usize, CUstream
+    ) -> Status;
+}
+
+/// The library, or why there is none and how to get it.
+fn load() -> Result<&'static Api, String> {
+    static LOADED: OnceLock<Result<Api, String>> = OnceLock::new();
+    let find = || {
+        let library = library::open("RSTAR_CUBLASLT", &["libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so"])?;
+        Api::resolve(library).map_err(|name| format!("it has no {name}"))
+    };
+    LOADED.get_or_init(find).as_ref().map_err(|cause| {
+        format!(
+            "cuBLASLt is skipped ({cause}); `pip install nvidia-cublas` has it: put its folder on LD_LIBRARY_PATH, \
+             or name the file in RSTAR_CUBLASLT"
+        )
+    })
+}
+
+pub fn version() -> Result<String, String> {
+    // SAFETY: this takes no arguments.
+    let version = unsafe { (load()?.cublasLtGetVersion)() };
+    Ok(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
+}
+
+pub fn precisions(gpu: &GpuDetails) -> impl Iterator<Item = Precision> {
+    let oldest = [(Precision::Fp8, (8, 9)), (Precision::Bf16, (8, 0))];
+    oldest.into_iter().filter(|(_, oldest)| gpu.compute_capability >= *oldest).map(|(precision, _)| precision)
+}
+
+/// Empty without the library.
+pub fn kernels(gpu: &GpuDetails) -> Vec<Kernel> {
+    let Ok(version) = version() else { return Vec::new() };
+    let kernel = |precision| Kernel {
+        name: NAME.into(),
+        version: version.clone(),
+        precision,
+        tiles: ALGORITHMS.map(|name| Tile { name: name.into(), tokens: 1 }).into(),
+        production_tokens: None,
+        shape_multiple: GemmShape { n: 16, k: 16 },
+        largest_k: u32::MAX,
+        compiled_shape: false,
+        even_only: true,
+        other_arithmetic: (precision == Precision::Fp8).then(|| "per-tensor scales".into()),
+    };
+    precisions(gpu).map(kernel).collect()
+}
+
+/// What each product is multiplied by, in place of block scales.
+pub fn product_scale(precision: Precision) -> f64 {
+    if precision == Precision::Fp8 { f64::from(TENSOR_SCALE * TENSOR_SCALE) } else { 1.0 }
+}
+
+impl Api {
+    fn check(&self, status: Status) -> Result<(), DeviceError> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: this gives a static, terminated string for any status.
+        let name = unsafe { CStr::from_ptr((self.cublasLtGetStatusName)(status)) };
+        Err(DeviceError::Fault(name.to_string_lossy().into_owned()))
+    }
+
+    fn create(&self, call: impl FnOnce(*mut Object) -> Status) -> Result<Object, DeviceError> {
+        let mut object = null_mut();
+        self.check(call(&raw mut object)).map(|()| object)
+    }
+
+    fn set<T>(&self, setter: SetAttribute, object: Object, attribute: c_int, value: T) -> Result<(), DeviceError> {
+        // SAFETY: the object is live and of the setter's kind, and the library checks the value's size.
+        self.check(unsafe { setter(object, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) })
+    }
+}
+
+/// The objects that all GEMMs of one precision share. They last until the worker ends.
+pub struct Blas {
+    api: &'static Api,
+    stream: Arc<CudaStream>,
+    handle: Object,
+    operation: Object,
+    preference: Object,
+    input_type: c_int,
+    workspace: Buffer,
+    _scale: Buffer,
+}
+
+/// A batch of column-major matrices that lie end to end.
+struct Matrices(&'static Api, Object);
+
+impl Matrices {
+    fn new(api: &'static Api, element: c_int, rows: u32, columns: u32, count: u32) -> Result<Self, DeviceError> {
+        // SAFETY: the pointer is to a live handle.
+        let layout = api.create(|out| unsafe {
+            (api.cublasLtMatrixLayoutCreate)(out, element, rows.into(), columns.into(), rows.into())
+        })?;
+        let (matrices, setter) = (Self(api, layout), api.cublasLtMatrixLayoutSetAttribute);
+        api.set(setter, layout, LAYOUT_BATCH_COUNT, count as i32)?;
+        api.set(setter, layout, LAYOUT_BATCH_OFFSET, i64::from(rows) * i64::from(columns)).map(|()| matrices)
+    }
+}
+
+impl Drop for Matrices {
+    fn drop(&mut self) {
+        // SAFETY: the layout is live, and a queued launch no longer refers to it.
+        unsafe { (self.0.cublasLtMatrixLayoutDestroy)(self.1) };
+    }
+}
+
+impl Blas {
+    pub fn new(stream: &Arc<CudaStream>, precision: Precision) -> Result<Self, DeviceError> {
+        let api = load().map_err(DeviceError::Fault)?;
+        // SAFETY: each pointer is to a live handle.
+        let (handle, operation, preference) = unsafe {
+            (
+                api.create(|out| (api.cublasLtCreate)(out))?,
+                api.create(|out| (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, R_32F))?,
+                api.create(|out| (api.cublasLtMatmulPreferenceCreate)(out))?,
+            )
+        };
+        api.set(api.cublasLtMatmulDescSetAttribute, operation, DESC_TRANSA, OP_T)?;
+        api.set(api.cublasLtMatmulPreferenceSetAttribute, preference, PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES)?;
+        let scale = Buffer::holding(stream, &[TENSOR_SCALE])?;
+        if precision == Precision::Fp8 {
+            for attribute in DESC_SCALE_POINTERS {
+                api.set(api.cublasLtMatmulDescSetAttribute, operation, attribute, scale.span(0, 4)?)?;
+            }
+        }
+        let input_type = if precision == Precision::Fp8 { R_8F_E4M3 } else { R_16BF };
+        let workspace = Buffer::new(stream, WORKSPACE_BYTES)?;
+        Ok(Self { api, stream: stream.clone(), handle, operation, preference, input_type, workspace, _scale: scale })
+    }
+
+    /// What queues one launch of `work` on a given copy of the weights.
+    pub fn launcher<'a>(
+        &'a self,
+        operands: &'a Operands,
+        pool: usize,
+        work: &Work,
+    ) -> Result<impl Fn(u32) -> Result<(), DeviceError> + use<'a>, DeviceError> {
+        let (api, experts, GemmShape { n, k }) = (self.api, work.experts(), work.shape);
+        let rows = work.rows.first().copied().filter(|&first| first > 0 && work.rows.iter().all(|&rows| rows == first));
+        let rows = rows.ok_or_else(|| unplanned("cuBLASLt was given uneven work"))?;
+        let weights = Matrices::new(api, self.input_type, k, n, experts)?;
+        let tokens = Matrices::new(api, self.input_type, k, rows, experts)?;
+        let outputs = Matrices::new(api, R_16BF, n, rows, experts)?;
+        let algorithm = self.algorithm(&work.tile.name, [&weights, &tokens, &outputs])?;
+
+        let copy_bytes = u64::from(experts) * operands.layout.expert_bytes(work.shape).values;
+        let token_bytes = operands.layout.tokens().values.format.bytes(work.padded_rows() * u64::from(k));
+        let (input, output) = (
+            operands.tokens.values.span(0, token_bytes)?,
+            operands.output.span(0, work.padded_rows() * u64::from(n) * 2)?,
+        );
+        Ok(move |copy: u32| {
+            // Named whole, so that the closure owns the layouts and not only their handles.
+            let [a, b, d] = [&weights, &tokens, &outputs].map(|matrices| matrices.1);
+            let copy = operands.weights[pool].values.span(u64::from(copy) * copy_bytes, copy_bytes)?;
+            let (workspace, stream) = (self.workspace.span(0, WORKSPACE_BYTES)?, self.stream.cu_stream());
+            // SAFETY: every object is live, each span was checked against its layout, and with beta 0 C is not read.
+            api.check(unsafe {
+                (api.cublasLtMatmul)(
+                    self.handle,
+                    self.operation,
+                    &1.0,
+                    copy,
+                    a,
+                    input,
+                    b,
+                    &0.0,
+                    output,
+                    d,
+                    output,
+                    d,
+                    &algorithm,
+                    workspace,
+                    WORKSPACE_BYTES as usize,
+                    stream,
+                )
+            })
+        })
+    }
+
+    /// The suggestion of that name, or the last if there are fewer.
+    fn algorithm(&self, name: &str, matrices: [&Matrices; 3]) -> Result<[u64; 8], DeviceError> {
+        let [a, b, d] = matrices.map(|matrices| matrices.1);
+        let wanted = 1 + ALGORITHMS.iter().position(|known| *known == name).unwrap_or(0) as c_int;
+        let (mut found, mut count) = ([Suggestion::default(); ALGORITHMS.len()], 0);
+        // SAFETY: every object is live, and `found` has room for `wanted` suggestions.
+        self.api.check(unsafe {
+            (self.api.cublasLtMatmulAlgoGetHeuristic)(
+                self.handle,
+                self.operation,
+                a,
+                b,
+                d,
+                d,
+                self.preference,
+                wanted,
+                found.as_mut_ptr(),
+                &raw mut count,
+            )
+        })?;
+        let last = found.iter().take(count as usize).next_back().filter(|suggestion| suggestion.state == 0);
+        last.map(|suggestion| suggestion.algorithm)
+            .ok_or_else(|| DeviceError::Fault("no algorithm for this shape".into()))
+    }
+}
