@@ -22,7 +22,7 @@ RSTAR = TARGET / "release" / "rstar"
 FOLDER = TARGET / "bench-fit"
 
 
-def largest_table():
+def largest_table() -> Path:
     if not (FOLDER / LARGEST_TABLE).exists():
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
         subprocess.run([*download, "--dest", FOLDER, WHEEL], check=True)
@@ -31,7 +31,7 @@ def largest_table():
     return FOLDER / LARGEST_TABLE
 
 
-def longest_curve(table):
+def longest_curve(table: Path) -> tuple[int, int, list[str]]:
     """The arguments that fit the table's longest curve with an r*, saved as a plain CSV."""
     result = json.loads(subprocess.run([RSTAR, "fit", table, "--json"], check=True, stdout=subprocess.PIPE).stdout)
     fit = max((fit for fit in result["fits"] if fit["r_star"]), key=lambda fit: fit["details"]["points"])
@@ -47,11 +47,11 @@ def longest_curve(table):
     (FOLDER / "config.json").write_text(json.dumps(config))
     rows = (f"{point['rows_per_expert']},{point['experts']},{point['time_us']}\n" for point in curve["points"])
     (FOLDER / "curve.csv").write_text("rows_per_expert,experts,time_us\n" + "".join(rows))
-    flags = ["--gpu", "b300", "--model", FOLDER, "--precision", fit["precision"]]
-    return fit["details"]["points"], result["files"][0]["rows"], [FOLDER / "curve.csv", *flags]
+    flags = ["--gpu", "b300", "--model", str(FOLDER), "--precision", fit["precision"]]
+    return fit["details"]["points"], result["files"][0]["rows"], [str(FOLDER / "curve.csv"), *flags]
 
 
-def run_once(arguments):
+def run_once(arguments: list[str]) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds, and the most megabytes held."""
     start = time.perf_counter()
     with subprocess.Popen([RSTAR, "fit", *arguments], stdout=subprocess.DEVNULL) as process:
@@ -62,23 +62,23 @@ def run_once(arguments):
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
-def meets(name, arguments, runs, seconds, megabytes):
+def meets(name: str, arguments: list[str], runs: int, seconds: float, megabytes: int) -> bool:
     wall, cpu, memory = (statistics.median(values) for values in zip(*(run_once(arguments) for _ in range(runs))))
-    is_met = wall < seconds and memory < megabytes
+    is_met = bool(wall < seconds and memory < megabytes)
     # Linux counts the parent's memory at the fork, so the figure is an upper bound.
     print(f"{name}: {wall * 1e3:.1f} ms wall, {cpu * 1e3:.1f} ms CPU, at most {memory:.0f} MB (median of {runs})")
     print(f"  goal: under {seconds * 1e3:.0f} ms and {megabytes} MB: {'met' if is_met else 'MISSED'}")
     return is_met
 
 
-def main():
+def main() -> None:
     if not RSTAR.exists():
         sys.exit(f"{RSTAR} is missing; run `cargo build --release` first")
     table = largest_table()
     points, rows, curve = longest_curve(table)
     outcomes = [
         meets(f"One curve of {points} points, with its interval", curve, 21, 0.05, 500),
-        meets(f"The largest table, {rows} rows", [table], 5, 10, 500),
+        meets(f"The largest table, {rows} rows", [str(table)], 5, 10, 500),
     ]
     sys.exit(0 if all(outcomes) else 1)
 
