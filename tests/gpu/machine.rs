@@ -19,7 +19,7 @@ fn a_broken_driver_is_an_error_even_for_auto() {
 
 #[test]
 fn what_a_gpu_cannot_do_names_the_fix() {
-    Machine::new("--sms 120").rstar("run").exits(2).says("RSTAR_SM_COUNTS=120");
+    Machine::new("--sms 120").rstar("run --kernel deepgemm").exits(2).says("--kernel native");
     Machine::new("").rstar("run --device cuda:3").exits(2).says("sees 1 GPU");
     Machine::new("--gpu h100").rstar("run --precision fp4-fp8").exits(2).says("--precision fp8");
 }
