@@ -79,7 +79,7 @@ fn native_is_right_when_clusters_share_long_tiles_and_lowers_its_flags() {
     on_emulated(&["--gpu b200 --sms 8", "--gpu b200 --sms 11", "--gpu h100 --sms 4", "--gpu h100 --sms 5"], || {
         let hardware = describe(0).unwrap();
         for kernel in kernels(&hardware).unwrap().into_iter().filter(|kernel| kernel.name == "native") {
-            let rows = if hardware.processors % 2 == 0 { vec![9, 0, 16, 1, 20] } else { vec![9, 0, 20] };
+            let rows = if hardware.processors.is_multiple_of(2) { vec![9, 0, 16, 1, 20] } else { vec![9, 0, 20] };
             let shape = GemmShape { n: 128, k: 35 * 128 }.padded_to(kernel.shape_multiple);
             let tile = kernel.tiles.iter().find(|tile| tile.tokens == 16).unwrap().clone();
             let work = Work { kernel: kernel.name, shape, rows, tile, copies: 2 };
