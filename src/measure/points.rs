@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use hdrhistogram::Histogram;
+use statrs::statistics::{Data, Median};
 
 use super::grid::Grid;
 use super::sampler::median;
@@ -12,7 +13,8 @@ use crate::record::point::{GemmTiming, Point, ProbePoint, Round, Series};
 use crate::spec::config::Regime;
 use crate::spec::hardware::Kernel;
 use crate::spec::model::Gemm;
-use crate::spec::units::{Bytes, Micros};
+use crate::spec::threshold::Rates;
+use crate::spec::units::{Bytes, Micros, Tbps, Tflops};
 
 /// Every point that has a visit to both of its GEMMs. Visits to a variant that failed later do not count.
 pub fn gather(grid: &Grid, journal: &[Entry]) -> Vec<Point> {
@@ -57,6 +59,15 @@ pub fn gather_probes(journal: &[Entry]) -> Vec<ProbePoint> {
         rounds_us,
     };
     rounds.into_iter().map(point).collect()
+}
+
+/// The median over rounds, as for any point.
+pub fn gather_ceilings(journal: &[Entry]) -> Option<Rates> {
+    let rounds =
+        journal.iter().filter_map(|entry| if let Entry::Ceilings { rates, .. } = entry { Some(rates) } else { None });
+    let (tbps, tflops): (Vec<_>, Vec<_>) = rounds.map(|rates| (rates.tbps.0, rates.tflops.0)).unzip();
+    (!tbps.is_empty())
+        .then(|| Rates { tbps: Tbps(Data::new(tbps).median()), tflops: Tflops(Data::new(tflops).median()) })
 }
 
 fn gemm_timing(grid: &Grid, case: &Case, visits: &[&Visit]) -> GemmTiming {

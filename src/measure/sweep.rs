@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::grid::Grid;
 use super::links::sweep::LinkSweep;
 use super::links::{self, Crew};
-use super::points::{gather, gather_probes};
+use super::points::{gather, gather_ceilings, gather_probes};
 use super::process::Setback;
 use super::schedule::{PROBE_KERNEL, Schedule, Step};
 use super::supervisor::Supervisor;
@@ -18,7 +18,6 @@ use crate::record::journal::{Case, Entry, Journal, Visit};
 use crate::record::result::{Failure, Measurement, Moment};
 use crate::spec::hardware::DeviceId;
 use crate::spec::routing::Routing;
-use crate::spec::threshold::Rates;
 use crate::spec::units::Micros;
 
 const RANDOM_CELLS: u32 = 128;
@@ -176,7 +175,7 @@ impl<'a> Sweep<'a> {
             started: humantime::format_rfc3339_seconds(started).to_string(),
             duration_s: now_unix_s() - self.journal.started_unix_s,
             setup: self.grid.setup.clone(),
-            ceilings: None,
+            ceilings: gather_ceilings(&self.journal.entries),
             tenants: Vec::new(),
             failures: Vec::new(),
             faults: self.faults.clone(),
@@ -189,9 +188,6 @@ impl<'a> Sweep<'a> {
         };
         for entry in &self.journal.entries {
             match entry {
-                Entry::Ceilings { rates, .. } => {
-                    measurement.ceilings = measurement.ceilings.into_iter().chain([*rates]).reduce(Rates::max)
-                }
                 Entry::Failure(failure) => measurement.failures.push(failure.clone()),
                 Entry::Tenant(tenant) => measurement.tenants.push(tenant.clone()),
                 Entry::LinkFailure { detail, .. } => measurement.faults.push(detail.clone()),

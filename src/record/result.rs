@@ -53,7 +53,7 @@ pub struct Measurement {
     pub duration_s: f64,
     #[serde(flatten)]
     pub setup: Setup,
-    /// The best read and FMA rates seen, on a device that has no datasheet.
+    /// The measured read and FMA ceilings, on a device that has no datasheet.
     pub ceilings: Option<Rates>,
     pub tenants: Vec<Tenant>,
     pub failures: Vec<Failure>,

@@ -20,10 +20,11 @@ const PREFETCH_BYTES: usize = 8192;
 pub fn measure(memory: &[f32]) -> Rates {
     let (arch, threads) = (Arch::new(), rayon::current_num_threads());
     let shares = || memory.par_chunks(memory.len().div_ceil(threads).next_multiple_of(LINE_BYTES));
-    // Some cores read fastest from one stream, and others from several at once.
+    // Some cores read fastest from one stream, and others from several at once, with or without prefetching.
     let read_times = [
-        fastest(|| shares().for_each(|share| arch.dispatch(Read::<1>(share)))),
-        fastest(|| shares().for_each(|share| arch.dispatch(Read::<4>(share)))),
+        fastest(|| shares().for_each(|share| arch.dispatch(Read::<1, true>(share)))),
+        fastest(|| shares().for_each(|share| arch.dispatch(Read::<4, true>(share)))),
+        fastest(|| shares().for_each(|share| arch.dispatch(Read::<4, false>(share)))),
     ];
     let fma_time = fastest(|| _ = rayon::broadcast(|_| arch.dispatch(Fma)));
     Rates {
@@ -41,9 +42,9 @@ fn fastest(run: impl Fn()) -> Micros {
     (0..REPEATS).map(time).min().unwrap_or_default().into()
 }
 
-struct Read<'a, const STREAMS: usize>(&'a [f32]);
+struct Read<'a, const STREAMS: usize, const PREFETCHES: bool>(&'a [f32]);
 
-impl<const STREAMS: usize> WithSimd for Read<'_, STREAMS> {
+impl<const STREAMS: usize, const PREFETCHES: bool> WithSimd for Read<'_, STREAMS, PREFETCHES> {
     type Output = ();
 
     #[inline(always)]
@@ -54,7 +55,9 @@ impl<const STREAMS: usize> WithSimd for Read<'_, STREAMS> {
         let mut sums = [simd.splat_f32s(0.0); STREAMS];
         for index in 0..length {
             for (stream, sum) in streams.iter().zip(&mut sums) {
-                prefetch(stream[index].as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+                if PREFETCHES {
+                    prefetch(stream[index].as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+                }
                 for &vector in S::as_simd_f32s(&stream[index]).0 {
                     *sum = simd.xor_f32s(*sum, vector);
                 }

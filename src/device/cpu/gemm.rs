@@ -11,6 +11,9 @@ pub const PANEL_VECTORS: usize = 2;
 /// 6 rows of 2 vectors, the weights and one input fill 15 of AVX2's 16 registers.
 const BLOCK_ROWS: usize = 6;
 
+/// A core fetches more from memory over several streams than over one. K must be a multiple of this.
+pub const STREAMS: usize = 4;
+
 /// One panel times one expert's rows.
 pub struct Panel<'a> {
     pub weights: &'a [f32],
@@ -51,7 +54,7 @@ impl WithSimd for Panel<'_> {
     }
 }
 
-/// Walks through the next panel in the time that all blocks take on this one.
+/// Walks through the quarters of the next panel together, in the time that all blocks take on this one.
 struct Prefetcher {
     next: *const u8,
     step: usize,
@@ -69,17 +72,23 @@ fn block<S: Simd, const ROWS: usize>(
     let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &inputs[row * depth..][..depth]);
     let mut sums = [[simd.splat_f32s(0.0); PANEL_VECTORS]; ROWS];
     let mut next = ahead.next;
-    for k in 0..depth {
-        for line in 0..size_of_val(&weights[k]).div_ceil(LINE_BYTES) {
-            prefetch(next.wrapping_add(line * LINE_BYTES));
-        }
-        next = next.wrapping_add(ahead.step);
-        for row in 0..ROWS {
-            let input = simd.splat_f32s(rows[row][k]);
-            for vector in 0..PANEL_VECTORS {
-                sums[row][vector] = simd.mul_add_e_f32s(input, weights[k][vector], sums[row][vector]);
+    let (weights, rows) =
+        (weights.as_chunks::<STREAMS>().0, rows.map(|row| &row.as_chunks::<STREAMS>().0[..depth / STREAMS]));
+    let quarter = size_of_val(weights) / STREAMS;
+    for k in 0..depth / STREAMS {
+        for stream in 0..STREAMS {
+            let step = &weights[k][stream];
+            for line in 0..size_of_val(step).div_ceil(LINE_BYTES) {
+                prefetch(next.wrapping_add(stream * quarter + line * LINE_BYTES));
+            }
+            for row in 0..ROWS {
+                let input = simd.splat_f32s(rows[row][k][stream]);
+                for vector in 0..PANEL_VECTORS {
+                    sums[row][vector] = simd.mul_add_e_f32s(input, step[vector], sums[row][vector]);
+                }
             }
         }
+        next = next.wrapping_add(ahead.step);
     }
     ahead.next = next;
     outputs.copy_from_slice(&sums);

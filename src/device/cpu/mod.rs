@@ -11,7 +11,7 @@ pub use host::describe;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use self::gemm::{PANEL_VECTORS, Panel};
+use self::gemm::{PANEL_VECTORS, Panel, STREAMS};
 use self::simd::{Floats, lanes};
 use super::random::{Format, Stream};
 use super::{Batch, Device, DeviceError, Output, pool_for, unplanned};
@@ -30,7 +30,7 @@ pub fn kernel() -> Kernel {
         // Any row count is computed without padding.
         tiles: vec![Tile { name: format!("1x{}", panel_width()), tokens: 1 }],
         production_tokens: None,
-        shape_multiple: GemmShape { n: panel_width() as u32, k: 1 },
+        shape_multiple: GemmShape { n: panel_width() as u32, k: STREAMS as u32 },
         largest_k: u32::MAX,
         compiled_shape: false,
         even_only: false,
