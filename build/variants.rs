@@ -78,8 +78,7 @@ fn blackwell(sms: u32, precision: Precision, tile_tokens: u32) -> Variant {
         pipeline: Pipeline::deepest(output + barriers, operands + scales, MOST_STAGES),
         largest_k: u32::MAX,
         source: match precision {
-            Precision::Fp4Fp8 | Precision::Fp8 => "kernels/gemm/deepgemm_sm100.cu",
-            Precision::Fp4 => "kernels/gemm/deepgemm_sm100_fp4.cu",
+            Precision::Fp4Fp8 | Precision::Fp8 | Precision::Fp4 => "kernels/gemm/deepgemm_sm100.cu",
             Precision::Bf16 => "kernels/gemm/deepgemm_sm100_bf16.cu",
         },
         defines: Vec::new(),
@@ -122,12 +121,14 @@ fn hopper(sms: u32, (precision, tile_tokens, tile_columns, multicast): (Precisio
 
 fn with_defines(variant: Variant, sms: u32, multicast: Multicast) -> Variant {
     // MXFP4 has a scale for 32 weights. For FP8, DeepGEMM's default is one for 128.
-    let (weight_bits, scale_block) = match variant.precision {
-        Precision::Fp4Fp8 | Precision::Fp4 => (4, 32),
-        Precision::Fp8 => (8, 128),
-        Precision::Bf16 => (16, 0),
+    let (weight_bits, token_bits, scale_block) = match variant.precision {
+        Precision::Fp4Fp8 => (4, 8, 32),
+        Precision::Fp4 => (4, 4, 32),
+        Precision::Fp8 => (8, 8, 128),
+        Precision::Bf16 => (16, 16, 0),
     };
     let defines = [
+        ("TOKEN_BITS", token_bits),
         ("WEIGHT_BITS", weight_bits),
         ("SCALE_BLOCK", scale_block),
         ("SMS", sms),

@@ -1,8 +1,10 @@
 // One variant of DeepGEMM's m-grouped Blackwell kernel. build/variants.rs supplies the RSTAR_* values.
 #include <deep_gemm/impls/sm100_fp8_fp4_gemm_1d1d.cuh>
 
-using Token = cutlass::float_e4m3_t;
-using Weight = cute::conditional_t<RSTAR_WEIGHT_BITS == 4, cutlass::detail::float_e2m1_unpacksmem_t, Token>;
+// Beside FP8 tokens, FP4 weights are spread to a byte each in shared memory. A step is always 128 bytes along K.
+constexpr uint32_t kTokenBits = RSTAR_TOKEN_BITS;
+using Token = cute::conditional_t<kTokenBits == 4, cutlass::float_e2m1_t, cutlass::float_e4m3_t>;
+using Weight = cute::conditional_t<RSTAR_WEIGHT_BITS == kTokenBits, Token, cutlass::detail::float_e2m1_unpacksmem_t>;
 
 constexpr auto kMajorK = cute::UMMA::Major::K;
 constexpr uint32_t kAtRunTime = 0;
@@ -15,7 +17,7 @@ void* instantiate() {
         kMajorK, kMajorK,
         RSTAR_SCALE_BLOCK, RSTAR_SCALE_BLOCK, /* K alignment, unused */ RSTAR_SCALE_BLOCK,
         /* M, N, K */ kAtRunTime, kAtRunTime, kAtRunTime,
-        RSTAR_TILE_TOKENS, RSTAR_TILE_COLUMNS, /* tile K */ 128,
+        RSTAR_TILE_TOKENS, RSTAR_TILE_COLUMNS, /* tile K */ 128 * 8 / kTokenBits,
         /* experts, unused by this layout */ 1,
         kSwizzleBytes, kSwizzleBytes, kSwizzleBytes,
         RSTAR_STAGES, /* store stages */ 2,

@@ -139,6 +139,8 @@ __device__ inline void multiply(Shared& shared, Schedule schedule, uint32_t n, P
             shared.filled[stage.index].wait(stage.parity);
             __syncwarp();
             if (has_columns(piece, n)) add_step(sums, shared, stage.index, warp);
+            // The scales were read by ordinary loads, which must be done before the copy engine may overwrite them.
+            ptx::publish_shared();
             __syncwarp();
             if constexpr (kCluster == 1) {
                 if (ptx::lane() == 0) shared.emptied[stage.index].arrive();

@@ -20,7 +20,7 @@ pub struct Datasheet {
     pub(crate) bf16_tflops: Tflops,
     pub(crate) fp8_tflops: Option<Tflops>,
     pub(crate) fp4_tflops: Option<Tflops>,
-    pub(crate) fp8_flop_per_clock_per_sm: Option<f64>,
+    pub(crate) bf16_flop_per_clock_per_sm: Option<f64>,
     pub(crate) tbps: Tbps,
     pub(crate) memory_gb: f64,
     pub(crate) l2_mb: f64,
@@ -70,7 +70,7 @@ impl Datasheet {
 
     /// The arithmetic peak of `sms` SMs running at `clock`.
     pub(crate) fn tflops_at(&self, precision: Precision, sms: u32, clock: Mhz) -> Option<Tflops> {
-        let per_clock = self.fp8_flop_per_clock_per_sm? * (self.peak(precision)?.tflops / self.fp8_tflops?);
+        let per_clock = self.bf16_flop_per_clock_per_sm? * (self.peak(precision)?.tflops / self.bf16_tflops);
         Some(Tflops(per_clock * f64::from(sms) * clock.0 / 1e6))
     }
 
@@ -90,11 +90,14 @@ impl Datasheet {
     }
 
     fn validate(&self) -> Result<(), InputError> {
+        if self.name.trim().is_empty() {
+            return Err(InputError("`name` is empty; give the name that nvidia-smi shows".into()));
+        }
         let figures = [
             ("bf16_tflops", Some(self.bf16_tflops.0)),
             ("fp8_tflops", self.fp8_tflops.map(|rate| rate.0)),
             ("fp4_tflops", self.fp4_tflops.map(|rate| rate.0)),
-            ("fp8_flop_per_clock_per_sm", self.fp8_flop_per_clock_per_sm),
+            ("bf16_flop_per_clock_per_sm", self.bf16_flop_per_clock_per_sm),
             ("tbps", Some(self.tbps.0)),
             ("memory_gb", Some(self.memory_gb)),
             ("l2_mb", Some(self.l2_mb)),

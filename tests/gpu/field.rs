@@ -28,7 +28,7 @@ fn on_hopper_native_finds_a_threshold_that_deepgemms_tile_hides() {
     assert_within(&result["probe_ceilings"]["matrix_tflops"], 0.64, 0.05);
     assert_within(&native["gap"]["hardware"], 40.0 / 295.4, 0.05);
     assert_within(&native["gap"]["kernel"], 1.0, 0.1);
-    assert!(items(&result["probes"]).len() >= 5);
+    assert!(items(&result["probes"]).len() >= 4);
 }
 
 #[test]

@@ -54,7 +54,8 @@ fn the_read_probe_finds_the_planted_bandwidth_at_any_size_within_the_pool() {
         for (precision, experts) in [(Precision::Fp8, 200), (Precision::Bf16, 100)] {
             let mut gpu = open(precision, experts);
             assert_near(rate(&mut gpu, Probe::Read(Bytes(1_000_003))), 3e9);
-            assert_near(rate(&mut gpu, Probe::Read(Bytes(7 << 20))), 3e9);
+            assert_near(rate(&mut gpu, Probe::Read(Bytes(11 << 20))), 3e9);
+            assert_eq!(rate(&mut gpu, Probe::Read(Bytes(7 << 20))), None);
             assert_eq!(rate(&mut gpu, Probe::Read(Bytes(13 << 20))), None);
         }
     });

@@ -46,7 +46,8 @@ pub fn read_rotation(bytes: u64, pool_bytes: u64, cache_bytes: u64, launches: u3
     let wanted = (3 * cache_bytes).div_ceil(bytes);
     let slots = wanted.min(pool_bytes / bytes);
     let launches = wanted.max(launches.into()).checked_next_multiple_of(slots)?;
-    (2 * slots * bytes >= 3 * cache_bytes).then_some((slots.try_into().ok()?, launches.try_into().ok()?))
+    // A pool of just three caches loses a little to its scales and to whole spans.
+    (2 * slots * bytes >= 5 * cache_bytes).then_some((slots.try_into().ok()?, launches.try_into().ok()?))
 }
 
 /// A pure tensor-core loop, with its operands.
@@ -119,12 +120,12 @@ mod tests {
         assert_eq!(read_rotation(10, 1000, 100, 1), Some((30, 30)));
         assert_eq!(read_rotation(10, 1000, 100, 31), Some((30, 60)));
         assert_eq!(read_rotation(400, 1000, 100, 5), Some((1, 5)));
-        assert_eq!(read_rotation(170, 320, 100, 1), Some((1, 2)));
+        assert_eq!(read_rotation(260, 320, 100, 1), Some((1, 2)));
     }
 
     #[test]
     fn a_read_that_leaves_the_pool_or_would_stay_cached_is_refused() {
         assert_eq!(read_rotation(1001, 1000, 100, 1), None);
-        assert_eq!(read_rotation(10, 120, 100, 1), None);
+        assert_eq!(read_rotation(10, 240, 100, 1), None);
     }
 }
