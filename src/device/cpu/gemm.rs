@@ -1,7 +1,7 @@
 //! An f32 grouped GEMM that streams packed weights past its rows.
 //!
-//! Weights are packed in panels, `[k][column]` and two vectors wide. A panel is read from memory once and then
-//! serves all rows from cache, while the next panel is prefetched at an even pace. So reads and arithmetic overlap.
+//! Weights are packed in panels, two vectors wide. A panel is read from memory once and then serves all rows
+//! from cache, while the next panel is prefetched at an even pace. So reads and arithmetic overlap.
 
 use pulp::{Simd, WithSimd};
 
@@ -14,8 +14,15 @@ const BLOCK_ROWS: usize = 6;
 /// A core fetches more from memory over several streams than over one. K must be a multiple of this.
 pub const STREAMS: usize = 4;
 
+/// The k that a panel holds at `position`. Successive k lie in different quarters, so the quarters are read together.
+pub fn k_at(position: u64, depth: u64) -> u64 {
+    let quarter = depth / STREAMS as u64;
+    position % quarter * STREAMS as u64 + position / quarter
+}
+
 /// One panel times one expert's rows.
 pub struct Panel<'a> {
+    /// `[position][column]`.
     pub weights: &'a [f32],
     /// `[row][k]`.
     pub inputs: &'a [f32],
@@ -72,12 +79,12 @@ fn block<S: Simd, const ROWS: usize>(
     let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &inputs[row * depth..][..depth]);
     let mut sums = [[simd.splat_f32s(0.0); PANEL_VECTORS]; ROWS];
     let mut next = ahead.next;
-    let (weights, rows) =
-        (weights.as_chunks::<STREAMS>().0, rows.map(|row| &row.as_chunks::<STREAMS>().0[..depth / STREAMS]));
-    let quarter = size_of_val(weights) / STREAMS;
+    let rows = rows.map(|row| &row.as_chunks::<STREAMS>().0[..depth / STREAMS]);
+    let quarters: [_; STREAMS] = std::array::from_fn(|stream| &weights[depth / STREAMS * stream..][..depth / STREAMS]);
+    let quarter = size_of_val(quarters[0]);
     for k in 0..depth / STREAMS {
         for stream in 0..STREAMS {
-            let step = &weights[k][stream];
+            let step = &quarters[stream][k];
             for line in 0..size_of_val(step).div_ceil(LINE_BYTES) {
                 prefetch(next.wrapping_add(stream * quarter + line * LINE_BYTES));
             }

@@ -11,7 +11,7 @@ pub use host::describe;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use self::gemm::{PANEL_VECTORS, Panel, STREAMS};
+use self::gemm::{PANEL_VECTORS, Panel, STREAMS, k_at};
 use self::simd::{Floats, lanes};
 use super::random::{Format, Stream};
 use super::{Batch, Device, DeviceError, Output, pool_for, unplanned};
@@ -70,7 +70,7 @@ fn packed_weights(workspace: &Workspace, pool: usize) -> Result<Floats, DeviceEr
     Floats::new((workspace.pools[pool].experts * shape.weights()) as usize, |index| {
         let (step, lane) = (index as u64 / width, index as u64 % width);
         let column = step / depth * width + lane;
-        weight(workspace, pool, column / n, column % n, step % depth) as f32
+        weight(workspace, pool, column / n, column % n, k_at(step % depth, depth)) as f32
     })
 }
 
