@@ -169,6 +169,9 @@ fn commit() -> Option<String> {
 
 /// Has Cargo run this script again when `path` changes or appears.
 fn watch<P: AsRef<Path> + ?Sized>(path: &P) -> &Path {
-    println!("cargo::rerun-if-changed={}", path.as_ref().display());
-    path.as_ref()
+    let path = path.as_ref();
+    // Cargo overlooks a file that appears with an old time, as from a cache. A name that stays missing always reruns.
+    let suffix = if path.exists() { "" } else { ".missing" };
+    println!("cargo::rerun-if-changed={}{suffix}", path.display());
+    path
 }
