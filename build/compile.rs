@@ -13,6 +13,8 @@ use crate::toolchain::{DeepGemm, Nvcc};
 const NVCC_FLAGS: [&str; 4] = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", "--expt-extended-lambda"];
 /// `-lineinfo` leaves the machine code as it is, and keeps the PTX in the cubin for the emulator.
 const PTXAS_FLAGS: [&str; 2] = ["-lineinfo", "--register-usage-level=10"];
+/// The newest PTX that driver 570 compiles. nvcc names its own release's, even for code that needs nothing new.
+const PORTABLE_PTX_VERSION: &str = "8.7";
 
 pub struct Compiler {
     pub nvcc: Nvcc,
@@ -25,6 +27,13 @@ pub struct Kernel<'a> {
     pub target: &'a str,
     pub defines: Vec<String>,
     pub deepgemm: Option<&'a DeepGemm>,
+}
+
+impl Kernel<'_> {
+    /// A target with no `a` or `f` is shipped as PTX, for the driver to compile.
+    fn ptx_version(&self) -> Option<&'static str> {
+        self.target.ends_with(|last: char| last.is_ascii_digit()).then_some(PORTABLE_PTX_VERSION)
+    }
 }
 
 pub struct Compiled {
@@ -57,6 +66,7 @@ impl Compiler {
         let headers = kernel.deepgemm.map(|deepgemm| &deepgemm.digest);
         let recipe = (&self.nvcc.version, NVCC_FLAGS, PTXAS_FLAGS, kernel.target, &kernel.defines, headers);
         let mut hash = Sha256::new().chain_update(format!("{recipe:?}"));
+        hash.update(kernel.ptx_version().unwrap_or_default());
         hash_with_headers(Path::new(kernel.source), &mut hash)?;
         Ok(hex::encode(&hash.finalize()[..16]))
     }
@@ -69,6 +79,10 @@ impl Compiler {
             to_ptx.arg("-isystem").arg(include);
         }
         run(to_ptx.args(["-ptx", kernel.source, "-o"]).arg(&ptx))?;
+        if let Some(version) = kernel.ptx_version() {
+            // ptxas then refuses anything that this version lacks.
+            fs::write(&ptx, with_version(&fs::read_to_string(&ptx)?, version)?)?;
+        }
 
         let mut to_cubin = Command::new(&self.nvcc.path);
         to_cubin.args(PTXAS_FLAGS.map(|flag| format!("-Xptxas={flag}")));
@@ -76,6 +90,11 @@ impl Compiler {
         // Relative names keep this machine's paths out of the cubin.
         run(to_cubin.current_dir(folder).args(["-cubin", "kernel.ptx", "-o", "kernel.cubin"]))
     }
+}
+
+fn with_version(ptx: &str, version: &str) -> Result<String> {
+    let directive = ptx.lines().find(|line| line.starts_with(".version ")).ok_or("nvcc's PTX has no .version")?;
+    Ok(ptx.replacen(directive, &format!(".version {version}"), 1))
 }
 
 /// The project's own headers are those included in quotes.
