@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Times `rstar fit`, process start included, on NVIDIA's published tables, and fails if it misses a goal.
+"""Times `rstar fit`, process start included, on NVIDIA's published tables and on tables of growing size,
+and fails if it misses a goal.
 
     cargo build --release && benches/fit.py
 
@@ -7,12 +8,14 @@ The first run downloads aiconfigurator-core 0.12.0 (Apache-2.0, by NVIDIA) with 
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 WHEEL = "aiconfigurator-core==0.12.0"
@@ -20,6 +23,8 @@ LARGEST_TABLE = "aiconfigurator_core/systems/data/b300_sxm/moe/sglang/0.5.14/moe
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).resolve().parent.parent / "target"))
 RSTAR = TARGET / "release" / "rstar"
 FOLDER = TARGET / "bench-fit"
+# Ten times the rows may cost this many times the CPU time.
+MOST_GROWTH = 15
 
 
 def largest_table() -> Path:
@@ -71,6 +76,59 @@ def meets(name: str, arguments: list[str], runs: int, seconds: float, megabytes:
     return is_met
 
 
+def planted_time(rows: float, experts: int, index: int) -> float:
+    """A knee at 100 rows, under a ripple of 1% that stands for noise."""
+    return (20 + 4 * experts * math.hypot(rows / 100, 1)) * (1 + 0.01 * math.sin(index))
+
+
+def write_repeats(rows: int, kernel_rows: int | None = None) -> Path:
+    """The same 39 points over and over, under a new kernel's name after each `kernel_rows`."""
+    path = FOLDER / "growing.csv"
+    with path.open("w") as file:
+        file.write("kernel,rows_per_expert,experts,time_us\n")
+        for index in range(rows):
+            per_expert, experts = 2 ** (index % 13), 24 << (index % 3)
+            kernel = index // (kernel_rows or rows)
+            file.write(f"k{kernel},{per_expert},{experts},{planted_time(per_expert, experts, index):.4f}\n")
+    return path
+
+
+def write_curves(rows: int) -> Path:
+    return write_repeats(rows, kernel_rows=39)
+
+
+def write_result(rows: int) -> Path:
+    command: list[str | Path] = [RSTAR, "fit", write_repeats(rows), "--gpu", "b200", "--out", FOLDER, "--force"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return FOLDER / "result.json"
+
+
+def write_log(rows: int) -> Path:
+    path = FOLDER / "growing.log"
+    with path.open("w") as file:
+        file.write("# size count type redop root time algbw busbw #wrong\n")
+        for index in range(rows):
+            size = 1024 << (index % 20)
+            micros = 10 + size / 4e5
+            rate = size / micros / 1e3
+            file.write(f"{size} {size // 32} float none -1 {micros:.2f} {rate:.2f} {rate * 7 / 8:.2f} 0\n")
+    return path
+
+
+def grows_in_step(name: str, write: Callable[[int], Path], rows: int) -> bool:
+    """By CPU time, which other load on the machine disturbs far less than wall time."""
+
+    def cpu_seconds(count: int) -> float:
+        arguments = [str(write(count)), "--gpu", "b200"]
+        return min(run_once(arguments)[1] for _ in range(3))
+
+    small, large = cpu_seconds(rows), cpu_seconds(10 * rows)
+    is_met = large / small < MOST_GROWTH
+    print(f"{name}: {small:.2f} s CPU for {rows} rows, {large:.2f} s for {10 * rows}: {large / small:.1f} times")
+    print(f"  goal: under {MOST_GROWTH} times: {'met' if is_met else 'MISSED'}")
+    return is_met
+
+
 def main() -> None:
     if not RSTAR.exists():
         sys.exit(f"{RSTAR} is missing; run `cargo build --release` first")
@@ -79,6 +137,10 @@ def main() -> None:
     outcomes = [
         meets(f"One curve of {points} points, with its interval", curve, 21, 0.05, 500),
         meets(f"The largest table, {rows} rows", [str(table)], 5, 10, 500),
+        grows_in_step("A CSV of repeated points", write_repeats, 200_000),
+        grows_in_step("A CSV of many curves", write_curves, 3900),
+        grows_in_step("An nccl-tests log", write_log, 100_000),
+        grows_in_step("A result.json", write_result, 30_000),
     ]
     sys.exit(0 if all(outcomes) else 1)
 

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::selection::Selection;
-use super::table::{Rejection, Row};
+use super::table::{Place, Rejection, Row};
 use crate::record::imported::{ImportedCurve, ImportedPoint, Operation, Scope, Source, TableFile, Tables, Transfers};
+use crate::record::soundness::different_points;
 use crate::spec::input::InputError;
+use crate::spec::limits::{MOST_CURVES, MOST_POINTS};
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 use crate::spec::units::Micros;
@@ -55,12 +57,28 @@ impl<'a> Collector<'a> {
     }
 
     /// Counts one row, which `read` adds or rejects.
-    pub fn take(&mut self, read: impl FnOnce(&mut Self) -> Result<(), Rejection>) -> Result<(), InputError> {
+    pub fn take(
+        &mut self,
+        place: &dyn Fn() -> Place,
+        read: impl FnOnce(&mut Self) -> Result<(), Rejection>,
+    ) -> Result<(), InputError> {
         self.rows += 1;
         match read(self) {
             Ok(()) => {}
             Err(Rejection::LeftOut(reason)) => self.tables.left_out.add(&reason, 1),
-            Err(Rejection::Bad(error)) => return Err(error),
+            Err(Rejection::Incomplete(reason)) => {
+                if !self.tables.left_out.0.contains_key(&reason) {
+                    self.warn(format!("{}, {}: {reason}. Such rows are left out.", self.file, place()));
+                }
+                self.tables.left_out.add(&reason, 1);
+            }
+            Err(Rejection::Bad(error)) => return Err(error.within(place())),
+        }
+        if self.curves.len() + self.transfers.len() > MOST_CURVES {
+            return Err(InputError(format!(
+                "it has over {MOST_CURVES} curves and links; split it, or drop a `kernel`, `device` or `version` \
+                 column that differs in every row"
+            )));
         }
         Ok(())
     }
@@ -100,7 +118,7 @@ impl<'a> Collector<'a> {
         self.tables.warn(warning);
     }
 
-    pub fn finish(self, format: &str) -> Tables {
+    pub fn finish(self, format: &str) -> Result<Tables, InputError> {
         let mut tables = self.tables;
         tables.files.push(TableFile { file: self.file, format: format.into(), rows: self.rows });
         for (key, Points { whole, sharded }) in self.curves {
@@ -117,9 +135,15 @@ impl<'a> Collector<'a> {
             let (datasheet, cache_bytes) = (None, Some(self.selection.largest_cache()));
             let curve =
                 ImportedCurve { source, kernel, precision, dtype, scope, model, datasheet, cache_bytes, points };
+            let points = different_points(&curve);
+            if points > MOST_POINTS {
+                return Err(InputError(format!(
+                    "a curve has {points} different points, and the most is {MOST_POINTS}; keep fewer row counts"
+                )));
+            }
             tables.curves.push(curve);
         }
         let transfers = self.transfers.into_iter().map(|(operation, points)| Transfers { operation, points });
-        Tables { transfers: transfers.collect(), ..tables }
+        Ok(Tables { transfers: transfers.collect(), ..tables })
     }
 }

@@ -4,8 +4,8 @@ use csv::{Reader, ReaderBuilder, StringRecord, Trim};
 
 use super::collector::Collector;
 use super::layouts::Layout;
-use super::table::{Cell, DecimalMark, Row, column_name};
-use crate::spec::input::InputError;
+use super::table::{Cell, DecimalMark, Place, Row, column_name};
+use crate::spec::input::{InputError, is_comma_decimal};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How far down the header may be, below a title or comments.
@@ -19,7 +19,9 @@ struct Header {
 }
 
 pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, InputError> {
-    let Header { line: header_line, delimiter, columns } = find_header(text);
+    let Header { line: header_line, delimiter, mut columns } = find_header(text);
+    let width = columns.len();
+    columns.truncate(columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
     let layout = Layout::of(&columns)?;
     let body = text.splitn(header_line + 2, '\n').nth(header_line + 1).unwrap_or_default();
     let mark = decimal_mark(body, delimiter);
@@ -28,18 +30,16 @@ pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, Input
         if holds_no_data(&record, &columns) {
             continue;
         }
-        let place = || format!("line {}", header_line + 1 + line_of(&record, body));
-        if record.len() < columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
-            || record.iter().skip(columns.len()).any(|cell| !cell.is_empty())
-        {
-            let (cells, wanted) = (record.len(), columns.len());
+        let place = || Place::Line(header_line + 1 + line_of(&record, body));
+        if record.len() < columns.len() || record.iter().skip(width).any(|cell| !cell.is_empty()) {
+            let (cells, wanted) = (record.len(), width);
             let cause = format!(
                 "the header has {wanted} cells, and this row {cells}; look for a decimal comma, a note or a row cut short"
             );
             return Err(InputError(cause).within(place()));
         }
         let row = Row { columns: &columns, cells: record.iter().map(Cell::Text).collect(), mark };
-        collector.take(|collector| (layout.read)(&row, collector)).map_err(|error| error.within(place()))?;
+        collector.take(&place, |collector| (layout.read)(&row, collector))?;
     }
     Ok(layout.name)
 }
@@ -80,17 +80,11 @@ fn holds_no_data(record: &StringRecord, columns: &[String]) -> bool {
     record.iter().all(str::is_empty)
         || is_comment(&record[0])
         || record[0].starts_with("```")
-        || record.iter().map(column_name).eq(columns.iter().map(String::as_str))
+        || record.iter().take(columns.len()).map(column_name).eq(columns.iter().map(String::as_str))
 }
 
-/// A comma, if some cell can be read in no other way: `12,5` can only be a decimal, while `1,024` may be a thousand.
+/// A comma, if some cell can be read in no other way.
 fn decimal_mark(body: &str, delimiter: u8) -> DecimalMark {
-    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let is_comma_decimal = |cell: &str| {
-        cell.split_once(',').is_some_and(|(whole, fraction)| {
-            is_digits(whole) && is_digits(fraction) && (fraction.len() != 3 || whole.len() > 3 || whole == "0")
-        })
-    };
     let may_hold_commas = delimiter != b',' || body.contains('"');
     if may_hold_commas && reader(body, delimiter).records().flatten().any(|row| row.iter().any(is_comma_decimal)) {
         DecimalMark::Comma

@@ -3,7 +3,7 @@
 use super::collector::Collector;
 use super::table::{Rejection, Row};
 use super::{link_tables, moe_tables};
-use crate::spec::input::InputError;
+use crate::spec::input::{InputError, excerpt, is_slip_of};
 
 pub struct Layout {
     pub name: &'static str,
@@ -65,8 +65,22 @@ const LAYOUTS: [Layout; 6] = [
     },
 ];
 
+/// Read where a table has them.
+const OPTIONAL_COLUMNS: [&str; 9] = [
+    "device",
+    "framework",
+    "version",
+    "kernel",
+    "kernel_source",
+    "precision",
+    "op_name",
+    "global_num_tokens",
+    "num_fused_shared_experts",
+];
+
 impl Layout {
     pub fn of(columns: &[String]) -> Result<&'static Self, InputError> {
+        const MOST_SHOWN: usize = 40;
         let Some(layout) = Self::nearest(columns) else {
             return Err(InputError(format!(
                 "found no columns that rstar knows; it reads a CSV with {}, NVIDIA's MoE, GEMM, NCCL, all-to-all and \
@@ -75,8 +89,21 @@ impl Layout {
             )));
         };
         let count = |wanted: &str| columns.iter().filter(|column| *column == wanted).count();
-        if let Some(repeated) = layout.columns.iter().find(|column| count(column) > 1) {
+        if let Some(repeated) = layout.columns.iter().chain(&OPTIONAL_COLUMNS).find(|column| count(column) > 1) {
             return Err(InputError(format!("there are two columns called `{repeated}`; remove or rename one")));
+        }
+        // A mistyped `precision` or `kernel` would pass for an extra column, and merge curves.
+        let mut absent = layout.columns.iter().chain(&OPTIONAL_COLUMNS).filter(|column| count(column) == 0);
+        // `devices` is a count, `time_ms` has another unit, and `m` is one keystroke from any letter.
+        let is_slip = |written: &&String, name: &str| {
+            name.len() > 3
+                && is_slip_of(written, name)
+                && written.strip_suffix('s') != Some(name)
+                && name.strip_suffix("us").is_none_or(|stem| !written.starts_with(stem))
+        };
+        if let Some((written, name)) = absent.find_map(|name| Some((columns.iter().find(|c| is_slip(c, name))?, name)))
+        {
+            return Err(InputError(format!("unknown column `{written}`; did you mean `{name}`? If not, rename it")));
         }
         let missing: Vec<_> = layout.columns.iter().copied().filter(|column| count(column) == 0).collect();
         if missing.is_empty() {
@@ -87,7 +114,7 @@ impl Layout {
              Names fix meanings and units, so rename a column only if it has both",
             layout.name,
             missing.join("`, `"),
-            columns.join(", ")
+            columns.iter().take(MOST_SHOWN).map(|name| excerpt(name)).collect::<Vec<_>>().join(", ")
         )))
     }
 

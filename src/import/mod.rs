@@ -17,7 +17,9 @@ use self::selection::Selection;
 use crate::record::imported::Tables;
 use crate::record::result::RunResult;
 use crate::record::stored::{Stored, result_path};
-use crate::spec::input::{InputError, read_data};
+use crate::spec::document::is_json;
+use crate::spec::input::{InputError, open_up_to, read_data, read_text};
+use crate::spec::limits::{LARGEST_DATA_FILE, LONGEST_LINE, MOST_ROWS};
 
 /// What a file turned out to hold.
 pub enum Content {
@@ -29,7 +31,8 @@ pub fn read(path: &Path, selection: &Selection) -> Result<Content, InputError> {
     let path = result_path(path);
     let mut collector = Collector::new(path.display().to_string(), selection);
     let content = if parquet::is_parquet(&path) {
-        parquet::read(&path, &mut collector).map(|format| Content::Tables(collector.finish(format)))
+        let format = parquet::read(open_up_to(&path, LARGEST_DATA_FILE)?, &mut collector);
+        format.and_then(|format| collector.finish(format)).map(Content::Tables)
     } else {
         parse(&read_data(&path)?, collector)
     };
@@ -42,15 +45,12 @@ pub fn read(path: &Path, selection: &Selection) -> Result<Content, InputError> {
 
 /// Whether `path` is a Hugging Face `config.json`, which gives a shape and no timings.
 pub fn is_model(path: &Path) -> bool {
-    let has = |text: &str, key: &str| text.contains(&format!("\"{key}\""));
+    let is_config = |text: String| {
+        let text = text.to_ascii_lowercase();
+        is_json(&text) && text.contains("hidden_size") && !text.contains("\"schema\"")
+    };
     // A pipe can be read only once, so it is not looked into.
-    path.is_file()
-        && !parquet::is_parquet(path)
-        && read_data(path).is_ok_and(|text| is_json(&text) && has(&text, "hidden_size") && !has(&text, "schema"))
-}
-
-fn is_json(text: &str) -> bool {
-    text.trim_start().starts_with('{')
+    path.is_file() && !parquet::is_parquet(path) && read_text(path).is_ok_and(is_config)
 }
 
 fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
@@ -66,8 +66,23 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
     if text.contains('\0') {
         return Err(InputError("this is neither text nor Parquet; unpack it, or save it as CSV".into()));
     }
-    let text = &console::strip_ansi_codes(text).replace("\r\n", "\n").replace('\r', "\n");
+    check_lines(text)?;
+    let text = &console::strip_ansi_codes(text);
     let read = if nccl_log::is_log(text) { nccl_log::read } else { delimited::read };
     let format = read(text, &mut collector)?;
-    Ok(Content::Tables(collector.finish(format)))
+    collector.finish(format).map(Content::Tables)
+}
+
+fn check_lines(text: &str) -> Result<(), InputError> {
+    for (line, number) in text.lines().zip(1..) {
+        if line.len() > LONGEST_LINE {
+            let most = LONGEST_LINE >> 20;
+            return Err(InputError(format!("line {number} is over {most} MiB long; check that it is the right file")));
+        }
+        // The header is no row.
+        if number > MOST_ROWS + 1 {
+            return Err(table::too_many_rows());
+        }
+    }
+    Ok(())
 }

@@ -19,7 +19,7 @@ pub fn plain(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         time_us: Micros(row.positive("time_us")?),
     };
     let precision = match (selection.precision, selection.datasheet(source.device.as_deref())) {
-        _ if row.has("precision") => precision(&row.word("precision")?)?,
+        _ if row.has("precision") => typed_precision(&row.word("precision")?)?,
         (Some(given), _) => given,
         (None, Some(sheet)) => {
             let usual = sheet.default_precision();
@@ -102,6 +102,11 @@ pub fn check_routing(row: &Row) -> Result<(), Rejection> {
         skewed if skewed.starts_with("power_law") => left_out("skewed routing (power law)"),
         other => left_out(format!("routing `{other}`, which rstar does not know")),
     }
+}
+
+/// A person wrote this name, so one that is not known may be mistyped.
+fn typed_precision(name: &str) -> Result<Precision, Rejection> {
+    precision(name).or_else(|_| name.parse::<Precision>().or_else(|unknown| left_out(unknown.to_string())))
 }
 
 pub fn precision(dtype: &str) -> Result<Precision, Rejection> {

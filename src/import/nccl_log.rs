@@ -2,10 +2,15 @@
 
 use super::collector::Collector;
 use super::link_tables::remote_share;
-use super::table::{Rejection, bad, left_out};
+use super::table::{Place, Rejection, bad, left_out};
 use crate::record::imported::{Operation, Payload};
-use crate::spec::input::InputError;
+use crate::spec::input::{InputError, excerpt};
 use crate::spec::units::{Gbps, Micros};
+
+/// The position of the `redop` column, after the size, the count and the type.
+const REDUCTION: usize = 3;
+const MOST_GPUS: f64 = (1 << 20) as f64;
+const LARGEST_SIZE: f64 = 1e12;
 
 /// What the comments above a table of times have said. One file may hold several runs.
 #[derive(Default)]
@@ -13,7 +18,8 @@ struct Preamble {
     program: Option<String>,
     version: Option<String>,
     device: Option<String>,
-    gpus: u32,
+    /// Releases whose `Rank` lines have a group print `N/A` for the in-place check of an all-to-all.
+    has_groups: bool,
     columns: Vec<String>,
 }
 
@@ -26,8 +32,7 @@ pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, Input
     for (line, number) in text.lines().zip(1..) {
         let words = words(line);
         if words.len() > 2 && words[..2].iter().all(|word| word.parse::<u64>().is_ok()) {
-            let taken = collector.take(|collector| preamble.read_row(&words, collector));
-            taken.map_err(|error| error.within(format!("line {number}")))?;
+            collector.take(&|| Place::Line(number), |collector| preamble.read_row(&words, collector))?;
         } else {
             preamble.learn(&words);
         }
@@ -50,17 +55,14 @@ impl Preamble {
     fn learn(&mut self, words: &[&str]) {
         match words {
             ["nccl-tests", "version", .., library] => {
-                self.version = library.strip_prefix("nccl-library=").map(|code| format!("NCCL {code}"));
+                self.version = library.strip_prefix("nccl-library=").map(|code| format!("NCCL {}", excerpt(code)));
             }
-            ["Collective", "test", "starting:", program] => self.program = Some((*program).to_owned()),
+            ["Collective", "test", "starting:", program] => self.program = Some(excerpt(program)),
             ["Collective", "test", "concluded:", ..] => *self = Self::default(),
-            ["Using", "devices"] => self.gpus = 0,
-            // Ranks that were split into groups exchange within their own.
-            ["Rank", _, "Group", group, ..] if *group != "0" => {}
             ["Rank", rest @ ..] if rest.contains(&"Pid") => {
-                self.gpus += 1;
+                self.has_groups = rest.contains(&"Group");
                 let bus = rest.iter().position(|word| word.ends_with(']'));
-                self.device = bus.map(|bus| rest[bus + 1..].join(" ").replace(char::is_control, ""));
+                self.device = bus.map(|bus| excerpt(&rest[bus + 1..].join(" ")));
             }
             _ if is_header(words) => self.columns = words.iter().map(|&word| word.to_owned()).collect(),
             _ => {}
@@ -68,52 +70,89 @@ impl Preamble {
     }
 
     fn read_row(&self, words: &[&str], collector: &mut Collector) -> Result<(), Rejection> {
-        let other_test = |sign: String| bad(format!("this is no all-to-all ({sign}); run alltoall_perf"));
-        let has = |column: &str| self.columns.iter().any(|name| name == column);
-        match &self.program {
-            Some(program) if !program.contains("alltoall_") => return other_test(format!("it ran {program}")),
-            Some(_) => {}
-            None => collector.warn("The log does not name its test; it is read as alltoall_perf.".into()),
-        }
-        if self.gpus == 0 || !has("time") {
-            let cause = "no `Rank` lines or no `time` column come before it; keep the whole log, and run without -C";
-            return bad(cause.into());
-        }
-        // The old layout leaves the reduction blank.
-        let mut rest = &words[3..];
-        match rest.first().copied() {
-            Some("none") => rest = &rest[1..],
-            Some(op @ ("sum" | "prod" | "max" | "min" | "avg" | "mulsum")) => {
-                return other_test(format!("it reduces with {op}"));
-            }
-            _ => {}
-        }
-        let figures: Vec<f64> = rest.iter().map_while(|word| word.parse().ok()).collect();
-        let (root, figures) = if has("root") { (figures.first(), figures.get(1..)) } else { (None, figures.get(..)) };
-        let (Ok(size), Some(&[time, algbw, busbw, ref checks @ ..])) = (words[0].parse::<f64>(), figures) else {
-            return left_out("a line cut short, or broken by other output");
+        let cells = self.cells(words);
+        let figure = |column: &str, nth: usize| {
+            let position = self.columns.iter().enumerate().filter(|(_, name)| *name == column).nth(nth)?.0;
+            cells.get(position)?.parse::<f64>().ok().filter(|figure| figure.is_finite())
         };
-        if root.is_some_and(|&root| root >= 0.0) {
-            return other_test("it has a root".into());
+        self.check_test(&cells, collector)?;
+        let [Some(size), Some(count), Some(time), Some(algbw), Some(busbw)] =
+            ["size", "count", "time", "algbw", "busbw"].map(|column| figure(column, 0))
+        else {
+            return Err(Rejection::Incomplete("a line cut short, or broken by other output".into()));
+        };
+        if figure("root", 0).is_some_and(|root| root >= 0.0) {
+            return other_test("it has a root");
+        }
+        // This alone tells an unnamed all-to-all from an all-gather.
+        if self.program.is_none() && self.has_groups && figure("#wrong", 1).is_some() {
+            return other_test("it checks its in-place output, which alltoall_perf never does");
         }
         if size == 0.0 {
             return left_out("size 0");
         }
-        if has("#wrong") && checks.first().is_some_and(|&wrong| wrong > 0.0) {
-            return left_out("wrong output (`#wrong` is not 0)");
+        if figure("#wrong", 0).or(figure("error", 0)).is_some_and(|wrong| wrong > 0.0) {
+            return left_out("wrong output (`#wrong` or `error` is not 0)");
         }
-        // The printed bandwidths have two decimals, and a long time as few as two digits.
-        let agrees = |ours: f64, printed: f64| (ours - printed).abs() <= 0.011 + 0.05 * printed;
-        let (time, share) = (Micros(time), remote_share(self.gpus)?);
-        if !agrees(Gbps::of(size, time).0, algbw) || !time.0.is_finite() {
-            return left_out("a time that disagrees with the bandwidth beside it");
+        // `Rank` lines can be cut off or cover several groups, while `count` is always one peer's share of `size`.
+        let gpus = size / count / element_bytes(cells[2])?;
+        if gpus.fract() != 0.0 || !(1.0..=MOST_GPUS).contains(&gpus) || size > LARGEST_SIZE {
+            return bad(format!("`size` is {size} and `count` is {count}, which no all-to-all of {} gives", cells[2]));
         }
-        if !agrees(algbw * share, busbw) {
-            return other_test(format!("busbw is not algbw × {share:.3}, as it would be on {} GPUs", self.gpus));
+        let (time, gpus) = (Micros(time), gpus as u32);
+        let share = remote_share(gpus)?;
+        // A bandwidth is printed to two decimals or five digits, and a long time to as few as two digits.
+        let agrees = |ours: f64, printed: f64, slack: f64| (ours - printed).abs() <= 0.011 + slack * printed;
+        if time.0 <= 0.0 || !agrees(Gbps::of(size, time).0, algbw, 0.05) {
+            return Err(Rejection::Incomplete("a time that disagrees with the bandwidth beside it".into()));
+        }
+        if !agrees(algbw * share, busbw, 1e-3) {
+            return other_test(&format!("busbw is not algbw × {share:.3}, as it would be on {gpus} GPUs"));
         }
         let source = collector.source(self.device.clone(), self.version.clone());
         let (kernel, op, payload) = ("NCCL".into(), "alltoall".into(), Payload::default());
-        collector.add_transfer(Operation { source, kernel, payload, op, gpus: self.gpus }, size * share, time);
+        collector.add_transfer(Operation { source, kernel, payload, op, gpus }, size * share, time);
         Ok(())
+    }
+
+    /// One word for each column, where the old layout leaves the reduction blank.
+    fn cells<'a>(&self, words: &[&'a str]) -> Vec<&'a str> {
+        let mut cells = words.to_vec();
+        if words.get(REDUCTION).is_none_or(|word| word.parse::<f64>().is_ok()) {
+            cells.insert(REDUCTION, "none");
+        }
+        cells
+    }
+
+    fn check_test(&self, cells: &[&str], collector: &mut Collector) -> Result<(), Rejection> {
+        match &self.program {
+            Some(program) if !program.contains("alltoall_") => return other_test(&format!("it ran {program}")),
+            Some(_) => {}
+            None => collector.warn("The log does not name its test; it is read as alltoall_perf.".into()),
+        }
+        if !self.columns.iter().any(|name| name == "time") {
+            return bad("no `time` column comes before it; keep the log's header, and run without -C".into());
+        }
+        if self.columns.get(REDUCTION).is_none_or(|name| name != "redop") {
+            return other_test("it has no `redop` column");
+        }
+        match cells[REDUCTION] {
+            op @ ("sum" | "prod" | "max" | "min" | "avg" | "mulsum") => other_test(&format!("it reduces with {op}")),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn other_test(sign: &str) -> Result<(), Rejection> {
+    bad(format!("this is no all-to-all ({sign}); run alltoall_perf"))
+}
+
+fn element_bytes(name: &str) -> Result<f64, Rejection> {
+    match name {
+        "int8" | "uint8" | "f8e4m3" | "f8e5m2" => Ok(1.0),
+        "half" | "bfloat16" => Ok(2.0),
+        "int32" | "uint32" | "float" => Ok(4.0),
+        "int64" | "uint64" | "double" => Ok(8.0),
+        other => left_out(format!("element type `{}`, which rstar does not know", excerpt(other))),
     }
 }

@@ -9,6 +9,8 @@ use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 use crate::spec::units::Bytes;
 
+const MOST_SHOWN: usize = 30;
+
 pub struct Selection {
     pub catalogue: Catalogue,
     pub gpu: Option<Datasheet>,
@@ -23,7 +25,7 @@ pub struct Selection {
 
 impl Selection {
     pub(super) fn datasheet(&self, device: Option<&str>) -> Option<&Datasheet> {
-        self.gpu.as_ref().or_else(|| self.catalogue.all().find(|gpu| device.is_some_and(|name| gpu.is_called(name))))
+        self.gpu.as_ref().or_else(|| self.catalogue.by_driver_name(device?))
     }
 
     /// Stands in for the cache of a GPU that is not listed: leaving out too much is the lesser harm.
@@ -53,8 +55,12 @@ impl Selection {
                 }
                 (None, Some(device)) => warnings.extend([format!(
                     "{device} is not in the catalogue: it has no formula, nothing is checked against a peak, and its \
-                     L2 is taken to be {}. --gpu or --catalogue gives it a datasheet.",
-                    self.largest_cache()
+                     L2 is taken to be {}. --gpu or --catalogue gives it a datasheet{}.",
+                    self.largest_cache(),
+                    self.catalogue
+                        .nearest_key(&device)
+                        .map(|key| format!("; the nearest name is `{key}`"))
+                        .unwrap_or_default()
                 )]),
                 (Some(sheet), Some(device)) if !sheet.is_called(&device) => {
                     warnings.insert(format!("The table names {device}, but its peaks are taken from {}.", sheet.name));
@@ -78,7 +84,8 @@ impl Selection {
         if tables.curves.is_empty() && tables.transfers.is_empty() {
             let reasons = tables.left_out.0.iter().map(|(reason, rows)| format!("\n  {rows} left out: {reason}"));
             let files = tables.files.iter().map(|file| file.file.as_str()).collect::<Vec<_>>().join(", ");
-            return Err(InputError(format!("{files}: no row can be fitted{}", reasons.collect::<String>())));
+            let reasons: String = reasons.take(MOST_SHOWN).collect();
+            return Err(InputError(format!("{files}: no row can be fitted{reasons}")));
         }
         let (choices, has_curves) = (choices(&tables), !tables.curves.is_empty());
         // A kernel's whole name must not also select the kernels whose names contain it.
@@ -141,7 +148,6 @@ fn leave_out(tables: &mut Tables, curves: Vec<Option<&str>>, transfers: Vec<Opti
 
 /// The values that each filter can take, a line for each.
 fn choices(tables: &Tables) -> String {
-    const MOST_SHOWN: usize = 30;
     let payloads = || tables.transfers.iter().map(|link| link.operation.payload);
     let precisions = tables.curves.iter().map(|curve| curve.precision).chain(payloads().filter_map(|p| p.precision));
     let filters: [(_, BTreeSet<String>); 4] = [

@@ -1,12 +1,15 @@
 //! One row of a table, whatever file it came from. Cells are found by their column's name.
 
 use std::borrow::Cow;
+use std::fmt;
 
-use crate::spec::input::InputError;
+use crate::spec::input::{InputError, excerpt};
+use crate::spec::limits::MOST_ROWS;
 use crate::spec::units::Micros;
 
 /// Far above any real size or count, and low enough that no product of them overflows.
 const LARGEST_NUMBER: f64 = 1e12;
+const SMALLEST_NUMBER: f64 = 1e-9;
 const LARGEST_SIZE: f64 = (1 << 20) as f64;
 
 pub enum Cell<'a> {
@@ -26,10 +29,27 @@ pub struct Row<'a> {
     pub mark: DecimalMark,
 }
 
+/// Where a row is in its file, counted from 1.
+pub enum Place {
+    Line(usize),
+    Row(usize),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Line(number) => write!(f, "line {number}"),
+            Self::Row(number) => write!(f, "row {number}"),
+        }
+    }
+}
+
 /// Why a row gives no point.
 pub enum Rejection {
     /// The row is sound but of no use, and is counted under this reason.
     LeftOut(Cow<'static, str>),
+    /// The row lacks a value, as that of a failed run does. It is counted too, and the first is pointed out.
+    Incomplete(String),
     /// The file cannot be trusted.
     Bad(InputError),
 }
@@ -40,6 +60,14 @@ pub fn left_out<T>(reason: impl Into<Cow<'static, str>>) -> Result<T, Rejection>
 
 pub fn bad<T>(cause: String) -> Result<T, Rejection> {
     Err(Rejection::Bad(InputError(cause)))
+}
+
+pub fn too_many_rows() -> InputError {
+    InputError(format!("it has over {MOST_ROWS} rows; split it, and give `rstar fit` the parts"))
+}
+
+fn missing<T>(column: &str) -> Result<T, Rejection> {
+    Err(Rejection::Incomplete(format!("no `{column}`")))
 }
 
 /// `Time (µs)` as `time_us`.
@@ -68,7 +96,7 @@ impl Row<'_> {
 
     /// A cell that holds one of a few known words, in lower case.
     pub fn word(&self, column: &str) -> Result<String, Rejection> {
-        self.text(column).map_or_else(|| left_out(format!("no `{column}`")), |text| Ok(text.to_lowercase()))
+        self.text(column).map_or_else(|| missing(column), |text| Ok(excerpt(&text).to_lowercase()))
     }
 
     /// A number that is not negative.
@@ -79,7 +107,7 @@ impl Row<'_> {
             None => return bad(format!("the row ends before `{column}`; the file may be cut short")),
         };
         if number.is_nan() {
-            left_out(format!("no `{column}`"))
+            missing(column)
         } else if (0.0..=LARGEST_NUMBER).contains(&number) {
             Ok(number)
         } else {
@@ -89,7 +117,11 @@ impl Row<'_> {
 
     pub fn positive(&self, column: &str) -> Result<f64, Rejection> {
         let number = self.number(column)?;
-        if number > 0.0 { Ok(number) } else { left_out(format!("`{column}` is 0")) }
+        match number {
+            0.0 => Err(Rejection::Incomplete(format!("`{column}` is 0"))),
+            ..SMALLEST_NUMBER => bad(format!("`{column}` is {number:e}; it must be at least {SMALLEST_NUMBER:e}")),
+            _ => Ok(number),
+        }
     }
 
     pub fn size(&self, column: &str) -> Result<u32, Rejection> {
@@ -110,14 +142,16 @@ impl Row<'_> {
             return Ok(f64::NAN);
         }
         let (own, other) = if self.mark == DecimalMark::Comma { (",", '.') } else { (".", ',') };
-        let shown = text.escape_debug();
         if text.contains(other) && text.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)) {
             return bad(format!(
-                "`{column}` is `{shown}`, where `{other}` may mark decimals or thousands; \
-                 write numbers with a decimal point and no thousands separator"
+                "`{column}` is `{}`, where `{other}` may mark decimals or thousands; \
+                 write numbers with a decimal point and no thousands separator",
+                excerpt(text)
             ));
         }
         let number = text.replace(own, ".").parse();
-        number.or_else(|_| bad(format!("`{column}` is `{shown}`; write a plain number, without a unit or separators")))
+        number.or_else(|_| {
+            bad(format!("`{column}` is `{}`; write a plain number, without a unit or separators", excerpt(text)))
+        })
     }
 }

@@ -11,6 +11,7 @@ pub mod point;
 pub mod preview;
 pub mod result;
 pub mod setup;
+pub mod soundness;
 pub mod stored;
 
 use std::io;

@@ -6,8 +6,12 @@ use serde::Deserialize;
 
 use super::SCHEMA;
 use super::fit::Fit;
-use super::imported::ImportedResult;
-use super::result::{Origin, RESULT_FILE, RunResult};
+use super::imported::{ImportedResult, Tables};
+use super::link::LinkFit;
+use super::result::{Measurement, Origin, RESULT_FILE, RunResult};
+use super::setup::Setup;
+use super::soundness;
+use crate::spec::document::{Document, within};
 use crate::spec::input::{InputError, read_data};
 
 pub enum Stored {
@@ -22,6 +26,14 @@ struct Head {
     origin: String,
 }
 
+/// The parts of a result that serde would otherwise read without their paths.
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "read only for its errors")]
+struct Entries {
+    fits: Vec<Fit>,
+    links: Vec<LinkFit>,
+}
+
 /// A result's folder stands for the result in it.
 pub fn result_path(path: &Path) -> PathBuf {
     if path.is_dir() { path.join(RESULT_FILE) } else { path.to_owned() }
@@ -33,23 +45,24 @@ impl Stored {
         Self::parse(&read_data(&path)?).map_err(|error| error.within(path.display()))
     }
 
+    /// Whatever this returns has passed the checks of [`soundness`].
     pub fn parse(text: &str) -> Result<Self, InputError> {
-        let Head { schema, origin } = serde_json::from_str(text).map_err(|error| {
+        let no_result = |cause: InputError| {
             InputError(format!(
-                "not a whole result.json ({error}); `rstar run` writes one, and so does `rstar fit TABLE --out DIR`"
+                "not a whole result.json ({cause}); `rstar run` writes one, and so does `rstar fit TABLE --out DIR`"
             ))
-        })?;
+        };
+        let document = Document::json(text).map_err(no_result)?;
+        let Head { schema, origin } = document.read().map_err(no_result)?;
         if schema > SCHEMA {
             return Err(InputError(format!(
                 "it has schema {schema}, and this rstar reads up to {SCHEMA}; update rstar"
             )));
         }
-        let stored = match origin.as_str() {
-            "imported" => serde_json::from_str(text).map(Self::Imported),
-            _ => serde_json::from_str(text).map(Self::Run),
-        };
-        let checked = stored.map_err(|error| InputError(error.to_string())).and_then(Self::checked);
-        checked.map_err(|cause| InputError(format!("the result is damaged ({cause}); write it again")))
+        let damaged = |cause| InputError(format!("{cause}. The result is damaged: undo the edit, or write it again"));
+        let figures = within("schema", schema, 1..=SCHEMA).and_then(|()| soundness::check_figures(&document.root));
+        figures.map_err(|flaw| damaged(document.error(flaw)))?;
+        if origin == "imported" { Self::imported(&document) } else { Self::run(&document) }.map_err(damaged)
     }
 
     pub fn fits(&self) -> Vec<&Fit> {
@@ -59,28 +72,24 @@ impl Stored {
         }
     }
 
-    fn checked(mut self) -> Result<Self, InputError> {
-        match &mut self {
-            Self::Run(result) => {
-                let setup = &result.measurement.setup;
-                setup.model.validate()?;
-                if setup.config.regimes.is_empty()
-                    || setup.kernels.is_empty()
-                    || setup.kernels.iter().any(|kernel| kernel.shape_multiple.weights() == 0)
-                {
-                    return Err(InputError("it has no power regime, or no kernel shape".into()));
-                }
-                if setup.device.is_emulated() {
-                    result.origin = Origin::Emulated;
-                }
-            }
-            Self::Imported(result) => {
-                result.tables.curves.iter().try_for_each(|curve| curve.model.validate())?;
-                if result.fits.iter().any(|fit| fit.curve >= result.tables.curves.len()) {
-                    return Err(InputError("a fit has lost its curve".into()));
-                }
-            }
+    fn run(document: &Document) -> Result<Self, InputError> {
+        // serde loses the path inside a flattened part, so after a failure the parts are read alone.
+        let in_parts = || document.read::<Setup>().and(document.read::<Measurement>()).and(document.read::<Entries>());
+        let mut result: RunResult = document.read().map_err(|error| in_parts().err().unwrap_or(error))?;
+        let checked = soundness::check_spelling(&document.root, &result).and_then(|()| soundness::check_run(&result));
+        checked.map_err(|flaw| document.error(flaw))?;
+        if result.measurement.setup.device.is_emulated() {
+            result.origin = Origin::Emulated;
         }
-        Ok(self)
+        Ok(Self::Run(Box::new(result)))
+    }
+
+    fn imported(document: &Document) -> Result<Self, InputError> {
+        let in_parts = || document.read::<Tables>().and(document.read::<Entries>());
+        let result: ImportedResult = document.read().map_err(|error| in_parts().err().unwrap_or(error))?;
+        let checked =
+            soundness::check_spelling(&document.root, &result).and_then(|()| soundness::check_imported(&result));
+        checked.map_err(|flaw| document.error(flaw))?;
+        Ok(Self::Imported(result))
     }
 }

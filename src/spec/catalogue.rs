@@ -5,8 +5,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::document::{Document, Flaw, within};
 use super::hardware::{GpuDetails, Hardware};
-use super::input::{InputError, parse_toml, read_text};
+use super::input::{InputError, nearest, parse_toml, read_text};
 use super::precision::Precision;
 use super::threshold::Rates;
 use super::units::{Bytes, Mhz, Tbps, Tflops};
@@ -64,8 +65,7 @@ impl Datasheet {
 
     /// Whether a table's `device` is this GPU's whole name, give or take the maker and letter case.
     pub(crate) fn is_called(&self, device: &str) -> bool {
-        let bare = |name: &str| name.to_lowercase().trim_start_matches("nvidia ").to_owned();
-        bare(&self.name) == bare(device)
+        bare_name(&self.name) == bare_name(device)
     }
 
     /// The arithmetic peak of `sms` SMs running at `clock`.
@@ -89,10 +89,12 @@ impl Datasheet {
         }
     }
 
-    fn validate(&self) -> Result<(), InputError> {
+    pub(crate) fn validate(&self) -> Result<(), Flaw> {
         if self.name.trim().is_empty() {
-            return Err(InputError("`name` is empty; give the name that nvidia-smi shows".into()));
+            return Err(Flaw::new("name", "is empty; give the name that nvidia-smi shows"));
         }
+        within("compute_capability[0]", self.compute_capability.0, 1..=99)?;
+        within("compute_capability[1]", self.compute_capability.1, 0..=99)?;
         let figures = [
             ("bf16_tflops", Some(self.bf16_tflops.0)),
             ("fp8_tflops", self.fp8_tflops.map(|rate| rate.0)),
@@ -106,11 +108,13 @@ impl Datasheet {
             ("nvlink_domain", self.nvlink_domain.map(f64::from)),
             ("gpus_per_node", self.gpus_per_node.map(f64::from)),
         ];
-        match figures.into_iter().find(|(_, figure)| figure.is_some_and(|figure| !(1e-6..=1e6).contains(&figure))) {
-            Some((key, _)) => Err(InputError(format!("`{key}` must be positive and at most a million"))),
-            None => Ok(()),
-        }
+        figures.into_iter().try_for_each(|(key, figure)| figure.map_or(Ok(()), |it| within(key, it, 1e-6..=1e6)))
     }
+}
+
+fn bare_name(name: &str) -> String {
+    let lower = name.to_lowercase();
+    lower.split_whitespace().skip_while(|&word| word == "nvidia").collect::<Vec<_>>().join(" ")
 }
 
 /// Datasheets by key, such as `b200`.
@@ -120,24 +124,33 @@ pub struct Catalogue(BTreeMap<String, Datasheet>);
 impl Catalogue {
     /// The built-in catalogue, with the entries of the file at `overrides` added or put in their place.
     pub fn load(overrides: Option<&Path>) -> Result<Self, InputError> {
-        let mut gpus = parse(include_str!("gpus.toml"))?;
+        let mut gpus: BTreeMap<String, Datasheet> = parse_toml(include_str!("gpus.toml"))?;
         if let Some(path) = overrides {
             let own = parse(&read_text(path)?).map_err(|error| error.within(path.display()))?;
-            gpus.retain(|_, built_in| own.values().all(|gpu| gpu.name != built_in.name));
+            gpus.retain(|_, built_in| own.values().all(|gpu| !gpu.is_called(&built_in.name)));
             gpus.extend(own);
         }
         Ok(Self(gpus))
     }
 
-    /// The GPU with this key.
+    /// The GPU with this key, or with this whole name.
     pub fn get(&self, key: &str) -> Result<&Datasheet, InputError> {
-        let found = self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(key));
-        found.map(|(_, gpu)| gpu).ok_or_else(|| InputError::unknown("GPU", key, self.0.keys().map(String::as_str)))
+        self.find(key).ok_or_else(|| InputError::unknown("GPU", key, self.0.keys().map(String::as_str)))
     }
 
-    /// The GPU that the driver calls `name`. The match is exact, because "GB200" contains "B200".
+    fn find(&self, key: &str) -> Option<&Datasheet> {
+        let by_key = self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(key.trim()));
+        by_key.map(|(_, gpu)| gpu).or_else(|| self.all().find(|gpu| gpu.is_called(key)))
+    }
+
+    /// The key most like the name of a GPU that is not listed.
+    pub(crate) fn nearest_key(&self, name: &str) -> Option<&str> {
+        nearest(&bare_name(name), &self.0.keys().map(String::as_str).collect::<Vec<_>>())
+    }
+
+    /// The GPU that the driver calls `name`. The whole name must match, because "GB200" contains "B200".
     pub fn by_driver_name(&self, name: &str) -> Option<&Datasheet> {
-        self.0.values().find(|gpu| gpu.name == name)
+        self.0.values().find(|gpu| gpu.is_called(name))
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &Datasheet> {
@@ -146,9 +159,18 @@ impl Catalogue {
 }
 
 fn parse(text: &str) -> Result<BTreeMap<String, Datasheet>, InputError> {
-    let gpus: BTreeMap<String, Datasheet> = parse_toml(text)?;
+    let document = Document::toml(text)?;
+    let gpus: BTreeMap<String, Datasheet> = document.read()?;
+    if gpus.is_empty() {
+        return Err(InputError("it lists no GPU; give each a table, such as [b200]".into()));
+    }
+    let mut keys_by_name = BTreeMap::new();
     for (key, gpu) in &gpus {
-        gpu.validate().map_err(|error| error.within(format!("[{key}]")))?;
+        gpu.validate().map_err(|flaw| document.error(flaw.under(key)))?;
+        if let Some(other) = keys_by_name.insert(bare_name(&gpu.name), key) {
+            let cause = format!("is also that of [{other}], so either could be taken for the GPU; keep one");
+            return Err(document.error(Flaw::new("name", cause).under(key)));
+        }
     }
     Ok(gpus)
 }
@@ -156,6 +178,11 @@ fn parse(text: &str) -> Result<BTreeMap<String, Datasheet>, InputError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_built_in_entries_pass_the_checks_of_a_users() {
+        assert_eq!(parse(include_str!("gpus.toml")).unwrap(), Catalogue::load(None).unwrap().0);
+    }
 
     #[test]
     fn names_match_exactly() {
@@ -176,6 +203,6 @@ mod tests {
         assert_eq!(catalogue.by_driver_name("NVIDIA B200").unwrap().tbps, Tbps(7.67));
 
         std::fs::write(&file, format!("{entry}nan")).unwrap();
-        assert!(Catalogue::load(Some(file.path())).unwrap_err().to_string().contains("[mine]: `tbps`"));
+        assert!(Catalogue::load(Some(file.path())).unwrap_err().to_string().contains("line 8: `mine.tbps`"));
     }
 }

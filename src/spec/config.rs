@@ -1,13 +1,14 @@
 //! Bench configs: which points to visit, and for how long.
 
 use std::fmt::{self, Display};
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::document::{Document, Flaw, item_in, within};
 use super::exchange::LinkSweep;
-use super::input::{InputError, parse_toml, read_text};
+use super::input::{InputError, read_text};
+use super::limits::{LONGEST_LIST, MOST_POINTS};
 use super::routing::Uneven;
 use super::threshold::DECODE_TOKENS;
 
@@ -18,8 +19,6 @@ const BUILT_IN: [(&str, &str); 4] = [
     ("emulated", include_str!("../../bench-configs/emulated.toml")),
 ];
 
-const LONGEST_LIST: usize = 128;
-
 /// A config file. It has a sweep for each kind of device, since their thresholds are an order of magnitude apart.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,7 +28,7 @@ struct ConfigFile {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", try_from = "String")]
 pub enum Regime {
     /// Heated first, and kept busy
     Sustained,
@@ -110,16 +109,18 @@ impl Config {
     /// A built-in config by name, or a TOML file by its path.
     pub fn find(name_or_path: &str) -> Result<Self, InputError> {
         let path = Path::new(name_or_path);
-        let text = match BUILT_IN.iter().find(|(name, _)| *name == name_or_path) {
-            Some((_, text)) => (*text).to_owned(),
-            None if path.exists() || path.extension().is_some() => read_text(path)?,
+        let is_named = |name: &str| name == name_or_path || name.eq_ignore_ascii_case(name_or_path) && !path.is_file();
+        let (name, text) = match BUILT_IN.into_iter().find(|(name, _)| is_named(name)) {
+            Some((name, text)) => (name.to_owned(), text.to_owned()),
+            None if path.exists() || path.extension().is_some() => {
+                (path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), read_text(path)?)
+            }
             None => {
                 let names = BUILT_IN.map(|(name, _)| name).into_iter().chain(["the path of a TOML file"]);
                 return Err(InputError::unknown("config", name_or_path, names));
             }
         };
         let file = parse(&text).map_err(|error| error.within(name_or_path))?;
-        let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { name, source: name_or_path.to_owned(), file })
     }
 
@@ -131,10 +132,11 @@ impl Config {
 }
 
 fn parse(text: &str) -> Result<ConfigFile, InputError> {
-    let mut file: ConfigFile = parse_toml(text)?;
-    for (table, sweep) in [("[gpu]", &mut file.gpu), ("[cpu]", &mut file.cpu)] {
+    let document = Document::toml(text)?;
+    let mut file: ConfigFile = document.read()?;
+    for (table, sweep) in [("gpu", &mut file.gpu), ("cpu", &mut file.cpu)] {
         if let Some(sweep) = sweep {
-            sweep.validate().map_err(|error| error.within(table))?;
+            sweep.validate().map_err(|flaw| document.error(flaw.under(table)))?;
             sweep.rows.sort_unstable();
             sweep.links.tokens.sort_unstable();
         }
@@ -143,15 +145,15 @@ fn parse(text: &str) -> Result<ConfigFile, InputError> {
 }
 
 impl Sweep {
-    fn validate(&self) -> Result<(), InputError> {
+    pub(crate) fn validate(&self) -> Result<(), Flaw> {
         if self.rows.is_empty() {
-            return Err(InputError("`rows` is missing or empty; list the rows per expert to sweep".into()));
+            return Err(Flaw::new("rows", "is missing or empty; list the rows per expert to sweep"));
         }
         if self.ep.is_empty() == self.experts.is_empty() {
-            return Err(InputError("give exactly one of `ep` (EP sizes) and `experts` (experts per device)".into()));
+            return Err(Flaw::new("", "must have exactly one of `ep` (EP sizes) and `experts` (experts per device)"));
         }
         if self.regimes.is_empty() {
-            return Err(InputError("`regimes` is empty; list \"sustained\", \"burst\" or both".into()));
+            return Err(Flaw::new("regimes", "is empty; list \"sustained\", \"burst\" or both"));
         }
         each_once("regimes", &self.regimes)?;
         for (key, list, largest) in [
@@ -164,14 +166,20 @@ impl Sweep {
             ("links.tokens", &self.links.tokens, 1 << 17),
         ] {
             each_once(key, list)?;
-            list.iter().try_for_each(|&value| within(key, value, 1..=largest))?;
+            list.iter().zip(0..).try_for_each(|(&value, index)| within(&item_in(key, index), value, 1..=largest))?;
+        }
+        let routings: usize = self.rows.iter().map(|&rows| 1 + self.uneven.routings_at(rows).count()).sum();
+        let points = routings * self.ep.len().max(self.experts.len());
+        if points > MOST_POINTS {
+            let cause = format!("has {points} points, and the most is {MOST_POINTS}; shorten its lists, or split it");
+            return Err(Flaw::new("", cause));
         }
         if let Some(size) = self.expert_size {
             within("expert_size.hidden", size.hidden, 1..=1 << 20)?;
             within("expert_size.intermediate", size.intermediate, 1..=1 << 20)?;
         }
         if let Some(rows) = self.uneven.rows.iter().find(|rows| !self.rows.contains(rows)) {
-            return Err(InputError(format!("`uneven.rows` has {rows}, which needs an even point; add it to `rows`")));
+            return Err(Flaw::new("uneven.rows", format!("has {rows}, which needs an even point; add it to `rows`")));
         }
         self.most_thresholds.map_or(Ok(()), |times| within("most_thresholds", times, 8.0..=1e6))?;
         within("links.hot", self.links.hot, 1.0..=4096.0)?;
@@ -191,20 +199,21 @@ impl Sweep {
     }
 }
 
-fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<(), InputError> {
-    if range.contains(&value) {
-        return Ok(());
-    }
-    Err(InputError(format!("`{key}` has {value}; it must be from {} to {}", range.start(), range.end())))
-}
-
-fn each_once<T: PartialEq + Display>(key: &str, list: &[T]) -> Result<(), InputError> {
+fn each_once<T: PartialEq + Display>(key: &str, list: &[T]) -> Result<(), Flaw> {
     if list.len() > LONGEST_LIST {
-        return Err(InputError(format!("`{key}` has {} values; the most is {LONGEST_LIST}", list.len())));
+        return Err(Flaw::new(key, format!("has {} values; the most is {LONGEST_LIST}", list.len())));
     }
     match list.iter().enumerate().find(|(index, value)| list[..*index].contains(value)) {
-        Some((_, value)) => Err(InputError(format!("`{key}` lists {value} twice; remove one"))),
+        Some((_, value)) => Err(Flaw::new(key, format!("lists {value} twice; remove one"))),
         None => Ok(()),
+    }
+}
+
+impl TryFrom<String> for Regime {
+    type Error = InputError;
+
+    fn try_from(name: String) -> Result<Self, InputError> {
+        clap::ValueEnum::from_str(&name, true).map_err(|_| InputError::unknown("regime", &name, ["sustained", "burst"]))
     }
 }
 
@@ -244,16 +253,16 @@ mod tests {
     #[test]
     fn bad_values_name_their_key() {
         for (text, expected) in [
-            ("", "`rows` is missing"),
-            ("rows = [0]", "`rows` has 0"),
-            ("rows = [2, 2]", "`rows` lists 2 twice"),
-            ("rows = [1]\nexperts = [2]", "exactly one of"),
-            ("rows = [1]\npoint_ms = nan", "`point_ms` has NaN"),
-            ("rows = [1]\nsample_ms = 0.01", "`sample_ms` has 0.01"),
-            ("rows = [1]\nregimes = []", "`regimes` is empty"),
+            ("", "line 1: `gpu.rows` is missing"),
+            ("rows = [1,\n0]", "line 4: `gpu.rows[1]` is 0"),
+            ("rows = [2, 2]", "line 3: `gpu.rows` lists 2 twice"),
+            ("rows = [1]\nexperts = [2]", "line 1: `gpu` must have exactly one of"),
+            ("rows = [1]\npoint_ms = nan", "line 4: `gpu.point_ms` has string \"NaN\"; it must be a finite number"),
+            ("rows = [1]\nsample_ms = 0.01", "line 4: `gpu.sample_ms` is 0.01"),
+            ("rows = [1]\nregimes = []", "line 4: `gpu.regimes` is empty"),
         ] {
             let error = error_of(text);
-            assert!(error.starts_with("[gpu]: ") && error.contains(expected), "{error}");
+            assert!(error.starts_with(expected), "{error}");
         }
     }
 }

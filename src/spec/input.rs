@@ -4,12 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use serde::de::DeserializeOwned;
 
-/// A thousand times any real config.
-const LARGEST_FILE: u64 = 16 << 20;
-/// Ten times the largest published table as CSV.
-const LARGEST_DATA_FILE: u64 = 400 << 20;
+use super::document::Document;
+use super::limits::{LARGEST_CONFIG_FILE, LARGEST_DATA_FILE};
 
 /// Bad input. The text names the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,7 +19,7 @@ impl InputError {
     pub(crate) fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let known: Vec<_> = known.into_iter().collect();
         let hint = nearest(name, &known).map(|near| format!("did you mean `{near}`? ")).unwrap_or_default();
-        Self(format!("unknown {what} `{}`; {hint}the choices are {}", name.escape_debug(), known.join(", ")))
+        Self(format!("unknown {what} `{}`; {hint}the choices are {}", excerpt(name), known.join(", ")))
     }
 
     #[must_use]
@@ -29,14 +28,40 @@ impl InputError {
     }
 }
 
-fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
-    let scored = known.iter().map(|&candidate| (strsim::jaro_winkler(&name.to_lowercase(), candidate), candidate));
+/// The known name most like `name`, if any is like it.
+pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    let name = excerpt(name).to_lowercase();
+    let scored = known.iter().map(|&candidate| (strsim::jaro_winkler(&name, candidate), candidate));
     scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }
 
-/// Reads UTF-8, or whatever a byte-order mark announces.
+/// Whether `written` is one keystroke from `name`. Where other names are allowed too, only that is a sure mistake.
+pub fn is_slip_of(written: &str, name: &str) -> bool {
+    written.len().abs_diff(name.len()) <= 1 && strsim::osa_distance(written, name) == 1
+}
+
+/// A user's text, made short and safe enough for a message.
+pub fn excerpt(text: &str) -> String {
+    const LONGEST: usize = 60;
+    let mut shown: String = text.chars().take(LONGEST).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect();
+    shown.extend(text.chars().nth(LONGEST).map(|_| '…'));
+    shown
+}
+
+/// `12,5` can only be a decimal, while `1,024` may be a thousand.
+pub fn is_comma_decimal(text: &str) -> bool {
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let (mantissa, exponent) = text.split_once(['e', 'E']).map_or((text, None), |(left, right)| (left, Some(right)));
+    let has_exponent = exponent.map(|power| power.parse::<i32>().is_ok());
+    mantissa.trim_start_matches(['+', '-']).split_once(',').is_some_and(|(whole, fraction)| {
+        let is_no_thousand = fraction.len() != 3 || whole.len() > 3 || whole == "0";
+        is_digits(whole) && is_digits(fraction) && has_exponent.unwrap_or(is_no_thousand)
+    })
+}
+
+/// Reads UTF-8, UTF-16 or Windows-1252. Lines come back ending in `\n`, and spaces as plain ones.
 pub fn read_text(path: &Path) -> Result<String, InputError> {
-    read_text_up_to(path, LARGEST_FILE)
+    read_text_up_to(path, LARGEST_CONFIG_FILE)
 }
 
 /// The same for timings and results, which may be far larger than a config.
@@ -44,26 +69,51 @@ pub fn read_data(path: &Path) -> Result<String, InputError> {
     read_text_up_to(path, LARGEST_DATA_FILE)
 }
 
-fn read_text_up_to(path: &Path, largest: u64) -> Result<String, InputError> {
-    let failure = |cause: String| InputError(format!("cannot read {}: {cause}", path.display()));
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(largest + 1).read_to_end(&mut bytes))
-        .map_err(|error| failure(error.to_string()))?;
-    if bytes.len() as u64 > largest {
-        return Err(failure(format!("it is over {} MiB; check that it is the right file", largest >> 20)));
-    }
-    // A stray legacy byte is harmless in a comment, and anywhere else the parser names its line.
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+/// For a file whose types say all that is to be checked.
+pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, InputError> {
+    Document::toml(text)?.read()
 }
 
-pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, InputError> {
-    toml::from_str(text).map_err(|error| {
-        // serde lists the known keys after the unknown one, each in backticks.
-        let mut quoted = error.message().split('`').skip(1).step_by(2);
-        let mistyped = quoted.next().filter(|_| error.message().starts_with("unknown"));
-        let hint = mistyped.and_then(|name| nearest(name, &quoted.collect::<Vec<_>>()));
-        let hint = hint.map(|near| format!("\ndid you mean `{near}`?")).unwrap_or_default();
-        InputError(format!("{}{hint}", error.to_string().trim_end()))
-    })
+/// Refuses a large file before any of it is read.
+pub fn open_up_to(path: &Path, largest: u64) -> Result<File, InputError> {
+    let file = File::open(path).map_err(|error| unreadable(path, error))?;
+    let is_too_large = file.metadata().is_ok_and(|metadata| metadata.len() > largest);
+    if is_too_large { Err(too_large(path, largest)) } else { Ok(file) }
+}
+
+fn read_text_up_to(path: &Path, largest: u64) -> Result<String, InputError> {
+    let mut bytes = Vec::new();
+    open_up_to(path, largest)?.take(largest + 1).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
+    // A pipe has no size until it has been read.
+    if bytes.len() as u64 > largest {
+        return Err(too_large(path, largest));
+    }
+    let mut text = encoding_of(&bytes).decode(&bytes).0.into_owned();
+    drop(bytes);
+    // Joined files have byte-order marks inside, and DOS tools end a file with Ctrl-Z.
+    let marks = [("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n"), ("\u{feff}", ""), ("\u{200b}", ""), ("\x1a", "")];
+    for (mark, plain) in marks.into_iter().chain([("\u{a0}", " "), ("\u{202f}", " ")]) {
+        if text.contains(mark) {
+            text = text.replace(mark, plain);
+        }
+    }
+    Ok(text)
+}
+
+/// A guess, which a byte-order mark overrules in decoding.
+fn encoding_of(bytes: &[u8]) -> &'static Encoding {
+    match bytes {
+        [1..=127, 0, 1..=127, 0, ..] => UTF_16LE,
+        [0, 1..=127, 0, 1..=127, ..] => UTF_16BE,
+        _ if str::from_utf8(bytes).is_ok() => UTF_8,
+        _ => WINDOWS_1252,
+    }
+}
+
+fn unreadable(path: &Path, cause: impl std::fmt::Display) -> InputError {
+    InputError(format!("cannot read {}: {cause}", path.display()))
+}
+
+fn too_large(path: &Path, largest: u64) -> InputError {
+    unreadable(path, format_args!("it is over {} MiB; check that it is the right file", largest >> 20))
 }

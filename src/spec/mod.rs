@@ -2,9 +2,11 @@
 
 pub mod catalogue;
 pub mod config;
+pub mod document;
 pub mod exchange;
 pub mod hardware;
 pub mod input;
+pub mod limits;
 pub mod model;
 mod model_file;
 pub mod precision;

@@ -69,7 +69,7 @@ impl Model {
 
     /// A built-in model by name, or a Hugging Face `config.json` by its path or its folder's.
     pub fn find(name_or_path: &str) -> Result<Self, InputError> {
-        let built_in = BUILT_IN.into_iter().find(|model| model.0.eq_ignore_ascii_case(name_or_path));
+        let built_in = BUILT_IN.into_iter().find(|model| model.0.eq_ignore_ascii_case(name_or_path.trim()));
         let path = Path::new(name_or_path);
         match built_in {
             Some((name, [experts, top_k, hidden, intermediate, shared, layers])) => Ok(Self {

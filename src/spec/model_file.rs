@@ -1,10 +1,12 @@
 //! Reads the shape of the MoE layers from a Hugging Face `config.json`, whose keys differ by model family.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::input::{InputError, read_text};
+use super::document::{Document, Flaw};
+use super::input::{InputError, excerpt, is_slip_of, read_text};
 use super::model::Model;
 
 // In each list, the first key that is present wins.
@@ -32,12 +34,19 @@ pub fn read(path: &Path) -> Result<Model, InputError> {
 }
 
 fn parse(text: &str) -> Result<Model, InputError> {
-    // JSON5, because Python writes a bare `Infinity`.
-    let root: Value = json5::from_str(text).map_err(|error| InputError(format!("not valid JSON: {error}")))?;
-    let config = root.get("text_config").filter(|nested| nested.is_object()).unwrap_or(&root);
-    let is_ungated = first_of(config, ACTIVATION).is_some_and(|(_, activation)| activation == "relu2");
+    let document = Document::json(text)?;
+    let root = &document.root;
+    let (place, config) =
+        if root["text_config"].is_object() { ("text_config", &root["text_config"]) } else { ("", root) };
+    let name = excerpt(root["model_type"].as_str().unwrap_or("custom").trim()).to_lowercase();
+    model(name, config).map_err(|flaw| document.error(flaw.under(place)))
+}
+
+fn model(name: String, config: &Value) -> Result<Model, Flaw> {
+    [EXPERTS, TOP_K, HIDDEN, INTERMEDIATE].into_iter().try_for_each(|keys| check_spelling(config, keys))?;
+    let is_ungated = first_of(config, ACTIVATION).is_some_and(|(_, activation)| is_word(activation, "relu2"));
     let mut model = Model {
-        name: root["model_type"].as_str().unwrap_or("custom").replace(char::is_control, ""),
+        name,
         experts: size(config, "expert count (a dense model has none, and no r*)", EXPERTS)?,
         top_k: size(config, "count of experts per token", TOP_K)?,
         hidden: size(config, "hidden size", HIDDEN)?,
@@ -52,13 +61,28 @@ fn parse(text: &str) -> Result<Model, InputError> {
     }
     model.shared_experts = shared_experts(config, &model)?;
     if model.top_k > model.experts {
-        return Err(InputError(format!("a token cannot visit {} of {} experts", model.top_k, model.experts)));
+        let key = first_of(config, TOP_K).map_or("", |(key, _)| key);
+        return Err(Flaw::new(key, format!("is {}, and there are only {} experts", model.top_k, model.experts)));
     }
     Ok(model)
 }
 
+/// A mistyped key would otherwise hand its place to a later one of `keys`, which means something else.
+fn check_spelling(config: &Value, keys: &[&str]) -> Result<(), Flaw> {
+    let written = || config.as_object().into_iter().flat_map(|object| object.keys());
+    let mut absent = keys.iter().take_while(|&&key| config[key].is_null());
+    match absent.find_map(|key| Some((written().find(|name| is_slip_of(name, key))?, key))) {
+        Some((name, key)) => Err(Flaw::new(name, format!("is an unknown key; did you mean `{key}`?"))),
+        None => Ok(()),
+    }
+}
+
+fn is_word(value: &Value, word: &str) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
+}
+
 /// In routed experts. A shared expert has its own width, and works on the full hidden size even where they do not.
-fn shared_experts(config: &Value, model: &Model) -> Result<f64, InputError> {
+fn shared_experts(config: &Value, model: &Model) -> Result<f64, Flaw> {
     // Gemma 4 runs its dense MLP beside the experts, and Llama 4 has a shared expert that no key announces.
     let is_implied = config["enable_moe_block"] == true || model.name.starts_with("llama4");
     let width = count(config, if is_implied { &["intermediate_size"] } else { SHARED_WIDTH })?;
@@ -69,27 +93,28 @@ fn shared_experts(config: &Value, model: &Model) -> Result<f64, InputError> {
 }
 
 /// Layers that only draft tokens are not counted.
-fn moe_layers(config: &Value) -> Result<Option<u32>, InputError> {
+fn moe_layers(config: &Value) -> Result<Option<u32>, Flaw> {
     if let Some(pattern) = config["hybrid_override_pattern"].as_str() {
-        return Ok(Some(pattern.matches('E').count() as u32));
+        return Ok(Some(pattern.matches(['E', 'e']).count() as u32).filter(|&layers| layers > 0));
     }
     if let Some(kinds) = LAYER_KINDS.iter().find_map(|&key| config[key].as_array()) {
-        let is_moe = |kind: &&Value| **kind == "moe" || **kind == "sparse" || kind.as_f64() == Some(1.0);
+        let is_moe = |kind: &&Value| is_word(kind, "moe") || is_word(kind, "sparse") || kind.as_f64() == Some(1.0);
         return Ok(Some(kinds.iter().filter(is_moe).count() as u32).filter(|&layers| layers > 0));
     }
     let Some(layers) = count(config, &["num_hidden_layers"])? else { return Ok(None) };
     let first = count(config, &["first_k_dense_replace", "num_dense_layers"])?.unwrap_or(0);
     let frequency = count(config, &["moe_layer_freq"])?.unwrap_or(1);
     let step = count(config, LAYER_STEP)?.unwrap_or(1);
-    let dense = config["mlp_only_layers"].as_array().map_or(&[][..], Vec::as_slice);
+    let dense = config["mlp_only_layers"].as_array().into_iter().flatten();
+    let dense: BTreeSet<_> = dense.filter_map(Value::as_u64).collect();
     let is_moe = |layer: &u32| {
-        layer.is_multiple_of(frequency) && (layer + 1).is_multiple_of(step) && !dense.iter().any(|only| only == layer)
+        layer.is_multiple_of(frequency) && (layer + 1).is_multiple_of(step) && !dense.contains(&u64::from(*layer))
     };
     Ok(Some((first..layers).filter(is_moe).count() as u32).filter(|&layers| layers > 0))
 }
 
 /// A size that may be absent or zero.
-fn count(config: &Value, keys: &[&str]) -> Result<Option<u32>, InputError> {
+fn count(config: &Value, keys: &[&str]) -> Result<Option<u32>, Flaw> {
     match first_of(config, keys) {
         None => Ok(None),
         Some((_, value)) if value.as_f64() == Some(0.0) => Ok(Some(0)),
@@ -101,12 +126,12 @@ fn first_of<'a>(config: &'a Value, keys: &[&'a str]) -> Option<(&'a str, &'a Val
     keys.iter().map(|&key| (key, &config[key])).find(|(_, value)| !value.is_null())
 }
 
-fn size(config: &Value, what: &str, keys: &[&str]) -> Result<u32, InputError> {
-    let (key, value) =
-        first_of(config, keys).ok_or_else(|| InputError(format!("no {what}; looked for {}", keys.join(", "))))?;
+fn size(config: &Value, what: &str, keys: &[&str]) -> Result<u32, Flaw> {
+    let (key, value) = first_of(config, keys)
+        .ok_or_else(|| Flaw::new("", format!("has no {what}; looked for {}", keys.join(", "))))?;
     let size = value.as_f64().filter(|size| size.fract() == 0.0 && (1.0..=f64::from(LARGEST_SIZE)).contains(size));
-    size.map(|size| size as u32)
-        .ok_or_else(|| InputError(format!("`{key}` is {value}; it must be a whole number from 1 to {LARGEST_SIZE}")))
+    let cause = || format!("is {}; it must be a whole number from 1 to {LARGEST_SIZE}", excerpt(&value.to_string()));
+    size.map(|size| size as u32).ok_or_else(|| Flaw::new(key, cause()))
 }
 
 #[cfg(test)]
@@ -173,9 +198,9 @@ mod tests {
 
     #[test]
     fn a_bad_size_names_its_key() {
-        for bad in ["0", "-8", "2.5", "\"8\"", "1e12"] {
+        for bad in ["0", "-8", "2.5", "\"8\"", "1e12", "NaN"] {
             let error = parse(&format!(r#"{{"num_experts": {bad}}}"#)).unwrap_err().to_string();
-            assert!(error.starts_with("`num_experts` is"), "{error}");
+            assert!(error.starts_with("line 1: `num_experts` is"), "{error}");
         }
     }
 }

@@ -1,13 +1,8 @@
 //! `rstar fit` on tables with a planted curve, in each format and as spreadsheets mangle them.
 
-use std::fs::File;
-use std::sync::Arc;
-
-use parquet::data_type::DoubleType;
-use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::parser::parse_message_type;
 use serde_json::{Value, json};
 
+use crate::samples::{as_parquet, assert_planted_link};
 use crate::support::{
     Folder, MOE_HEADER, assert_near, fused_table, items, moe_lines, nccl_table, plain_table, planted_lines,
 };
@@ -20,13 +15,6 @@ fn fit(content: impl AsRef<[u8]>, flags: &str) -> Value {
 fn assert_planted(fit: &Value) {
     assert_near(&fit["r_star"], 100.0, 1e-3);
     assert_near(&fit["t0_us"], 20.0, 1e-3);
-}
-
-#[track_caller]
-fn assert_planted_link(link: &Value, gpus: u32) {
-    assert_near(&link["alpha_us"], 10.0, 1e-3);
-    assert_near(&link["beta_gbps"], 400.0, 1e-3);
-    assert_eq!(link["gpus"], gpus);
 }
 
 #[test]
@@ -67,7 +55,9 @@ fn spreadsheet_dialects_give_the_same_points() {
         ),
     ];
     let points = |content: &[u8]| fit(content, "--gpu b200")["curves"][0]["points"].clone();
-    for dialect in dialects.iter().map(String::as_bytes).chain([utf16.as_slice()]) {
+    let windows_1252 =
+        [b"Rows per expert,Experts,Time (\xb5s)", &table.as_bytes()[table.find('\n').unwrap()..]].concat();
+    for dialect in dialects.iter().map(String::as_bytes).chain([&utf16, &utf16[2..], &windows_1252]) {
         assert_eq!(points(dialect), points(table.as_bytes()), "{}", String::from_utf8_lossy(dialect));
     }
 }
@@ -89,6 +79,12 @@ fn what_is_unclear_is_rejected_with_its_line() {
         ("PAR1 and no more".into(), "cannot read it as Parquet"),
         ("{\"schema\": 1, \"orig".into(), "not a whole result.json"),
         (format!("{header}\n#DIV/0!,24,9\n"), "`#DIV/0!`"),
+        (format!("{header}\n1,24,1e13\n"), "line 2: `time_us` is 1e13"),
+        (format!("{header}\n1,24,inf\n"), "line 2: `time_us` is inf"),
+        (format!("{header}\n1,24,1e-300\n"), "line 2: `time_us` is 1e-300"),
+        (format!("{header},precison\n1,24,9,fp8\n"), "did you mean `precision`?"),
+        (format!("{header},precision\n1,24,9,fp4fp8\n"), "did you mean `fp4-fp8`?"),
+        (format!("{header},kernel,Kernel\n1,24,9,a,b\n"), "two columns called `kernel`"),
         (String::new(), "empty"),
     ];
     for (content, cause) in cases {
@@ -97,22 +93,17 @@ fn what_is_unclear_is_rejected_with_its_line() {
 }
 
 #[test]
+fn a_failed_runs_row_is_left_out_and_pointed_out() {
+    let result = fit(plain_table() + "3,24,NaN\n5,24,0\n7,24,\n", "--gpu b200");
+    assert_planted(&result["fits"][0]);
+    assert_eq!(result["left_out"], json!({"no `time_us`": 2, "`time_us` is 0": 1}));
+    let notes = result["warnings"].to_string();
+    assert!(notes.contains("table, line 41: no `time_us`") && notes.contains("line 42: `time_us` is 0"), "{notes}");
+}
+
+#[test]
 fn parquet_is_known_by_its_content() {
-    let folder = Folder::new();
-    let schema = "message table { required double rows_per_expert; required double experts; required double time_us; }";
-    let (file, schema) = (File::create(folder.path("table.csv")).unwrap(), parse_message_type(schema).unwrap());
-    let mut writer = SerializedFileWriter::new(file, Arc::new(schema), Arc::default()).unwrap();
-    let mut group = writer.next_row_group().unwrap();
-    for index in 0..3 {
-        let cell = |line: &str| line.split(',').nth(index).unwrap().parse().unwrap();
-        let values: Vec<f64> = plain_table().lines().skip(1).map(cell).collect();
-        let mut column = group.next_column().unwrap().unwrap();
-        column.typed::<DoubleType>().write_batch(&values, None, None).unwrap();
-        column.close().unwrap();
-    }
-    group.close().unwrap();
-    writer.close().unwrap();
-    assert_planted(&folder.json("fit table.csv --gpu b200")["fits"][0]);
+    assert_planted(&fit(as_parquet(&plain_table()), "--gpu b200")["fits"][0]);
 }
 
 fn mixed_table() -> String {
@@ -171,6 +162,7 @@ fn a_gpu_outside_the_catalogue_gets_no_formula() {
     let result = fit(&table, "");
     assert_planted(&result["fits"][0]);
     assert_eq!(result["fits"][0]["r_star_formula"], Value::Null);
+    assert!(result["warnings"].to_string().contains("the nearest name is `b200`"), "{}", result["warnings"]);
     assert_near(&fit(&table, "--gpu b200")["fits"][0]["r_star_formula"], 149.4, 1e-3);
 }
 
@@ -215,41 +207,6 @@ fn each_link_table_counts_the_bytes_that_leave_a_gpu() {
         assert_eq!(items(&result["links"]).len(), 2);
         items(&result["links"]).iter().for_each(|link| assert_planted_link(link, 4));
     }
-}
-
-/// Four GPUs. `columns` and `cells` are what lies between the type and the time.
-fn nccl_log(title: &str, columns: &str, cells: &str) -> String {
-    let rank = |rank| format!("#  Rank  {rank} Group  0 Pid 7 on node device  {rank} [0000:1b:00] NVIDIA B200\n");
-    let line = |power| {
-        let size = 2f64.powi(power);
-        let time = 10.0 + 0.75 * size / 400e3;
-        let (algbw, busbw) = (size / time / 1e3, 0.75 * size / time / 1e3);
-        format!("{size} {} float {cells} {time:.2} {algbw:.2} {busbw:.2} 0 1.00 0.00 0.00 N/A\n", size / 16.0)
-    };
-    let (ranks, lines): (String, String) = ((0..4).map(rank).collect(), (10..30).map(line).collect());
-    let header = format!("# size count type {columns} time algbw busbw #wrong time algbw busbw #wrong");
-    format!(
-        "{title}\n# Using devices\n{ranks}node:7:7 [0] NCCL INFO Connected\n{header}\n{lines}# Avg bus bandwidth : 9\n"
-    )
-}
-
-#[test]
-fn nccl_tests_logs_are_read_in_both_layouts_and_only_for_an_all_to_all() {
-    let current = nccl_log("# Collective test starting: alltoall_perf", "redop root", "none -1");
-    let tagged = current.lines().map(|line| format!("[1,0]<stdout>:{line}\r\n")).collect();
-    for log in [nccl_log("#", "redop", ""), current.repeat(2), tagged, current.replace('\n', "\r")] {
-        let result = fit(log, "");
-        assert_planted_link(&result["links"][0], 4);
-        assert_eq!(json!([items(&result["links"]).len(), result["links"][0]["device"]]), json!([1, "NVIDIA B200"]));
-    }
-    let others = [
-        (current.replace("alltoall_perf", "all_gather_perf"), "it ran all_gather_perf"),
-        (nccl_log("#", "redop root", "sum -1"), "it reduces with sum"),
-        (nccl_log("#", "redop root", "none 0"), "it has a root"),
-        (current.replace("Rank  3", "lost"), "on 3 GPUs"),
-        (current.replace(" 0 1.00", " 5 1.00"), "20 left out: wrong output"),
-    ];
-    others.into_iter().for_each(|(log, cause)| Folder::with("log", log).rejects("fit log", cause));
 }
 
 #[test]
