@@ -4,8 +4,8 @@ use csv::{Reader, ReaderBuilder, StringRecord, Trim};
 
 use super::collector::Collector;
 use super::layouts::Layout;
-use super::table::{Cell, DecimalMark, Place, Row, column_name};
-use crate::spec::input::{InputError, is_comma_decimal};
+use super::table::{Cell, DecimalMark, Place, Row, column_name, left_out};
+use crate::spec::input::{InputError, excerpt, is_comma_decimal};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How far down the header may be, below a title or comments.
@@ -24,13 +24,22 @@ pub fn read(text: &str, collector: &mut Collector) -> Result<&'static str, Input
     columns.truncate(columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
     let layout = Layout::of(&columns)?;
     let body = text.splitn(header_line + 2, '\n').nth(header_line + 1).unwrap_or_default();
-    let mark = decimal_mark(body, delimiter);
-    for record in reader(body, delimiter).records() {
+    let read_columns: Vec<_> = columns.iter().map(|name| layout.needs(name)).collect();
+    let mark = decimal_mark(body, delimiter, &read_columns);
+    for (index, record) in reader(body, delimiter).records().enumerate() {
         let record = record.map_err(|error| InputError(format!("not valid CSV: {error}")))?;
         if holds_no_data(&record, &columns) {
             continue;
         }
         let place = || Place::Line(header_line + 1 + line_of(&record, body));
+        if index == 0 && !record.as_slice().contains(|c: char| c.is_ascii_digit()) {
+            check_units(&record, &columns).map_err(|error| error.within(place()))?;
+            continue;
+        }
+        if is_summary(&record) {
+            collector.take(&place, |_| left_out("a total or an average of other rows"))?;
+            continue;
+        }
         if record.len() < columns.len() || record.iter().skip(width).any(|cell| !cell.is_empty()) {
             let (cells, wanted) = (record.len(), width);
             let cause = format!(
@@ -83,11 +92,40 @@ fn holds_no_data(record: &StringRecord, columns: &[String]) -> bool {
         || record.iter().take(columns.len()).map(column_name).eq(columns.iter().map(String::as_str))
 }
 
-/// A comma, if some cell can be read in no other way.
-fn decimal_mark(body: &str, delimiter: u8) -> DecimalMark {
+/// A row of words below the header gives units, and they must be those that the columns' names promise.
+fn check_units(record: &StringRecord, columns: &[String]) -> Result<(), InputError> {
+    for (cell, column) in record.iter().zip(columns) {
+        let units = match column.as_str() {
+            "latency" => ["ms", "msec", "millisecond"],
+            name if name.ends_with("_us") => ["us", "usec", "microsecond"],
+            _ => continue,
+        };
+        let unit = column_name(cell);
+        if !unit.is_empty() && !units.iter().any(|known| [known.to_string(), format!("{known}s")].contains(&unit)) {
+            let (cell, unit) = (excerpt(cell), units[0]);
+            return Err(InputError(format!("`{column}` is in {unit}, and this row says `{cell}`; convert the column")));
+        }
+    }
+    Ok(())
+}
+
+fn is_summary(record: &StringRecord) -> bool {
+    let label = record.iter().find(|cell| !cell.is_empty()).unwrap_or_default().trim_end_matches(':');
+    ["total", "grand total", "sum", "average", "mean"].iter().any(|word| label.eq_ignore_ascii_case(word))
+}
+
+/// The mark that some cell of the columns that are read can only have as its decimal mark.
+fn decimal_mark(body: &str, delimiter: u8, read_columns: &[bool]) -> DecimalMark {
+    let any_cell = |holds: fn(&str) -> bool| {
+        let in_row = |row: StringRecord| row.iter().zip(read_columns).any(|(cell, &is_read)| is_read && holds(cell));
+        reader(body, delimiter).records().flatten().any(in_row)
+    };
     let may_hold_commas = delimiter != b',' || body.contains('"');
-    if may_hold_commas && reader(body, delimiter).records().flatten().any(|row| row.iter().any(is_comma_decimal)) {
+    if may_hold_commas && any_cell(is_comma_decimal) {
         DecimalMark::Comma
+    } else if delimiter == b';' && !any_cell(|cell| is_comma_decimal(&cell.replace('.', ","))) {
+        // Spreadsheets separate with semicolons where they write a thousand as `1.000`.
+        DecimalMark::Unknown
     } else {
         DecimalMark::Point
     }

@@ -118,6 +118,10 @@ impl Layout {
         )))
     }
 
+    pub fn needs(&self, column: &str) -> bool {
+        self.columns.contains(&column)
+    }
+
     /// How many of its columns the nearest layout finds in `columns`.
     pub fn known_columns(columns: &[String]) -> usize {
         Self::nearest(columns).map_or(0, |layout| layout.found(columns))

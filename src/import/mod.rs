@@ -63,9 +63,6 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
     if text.trim().is_empty() {
         return Err(InputError("the file is empty".into()));
     }
-    if text.contains('\0') {
-        return Err(InputError("this is neither text nor Parquet; unpack it, or save it as CSV".into()));
-    }
     check_lines(text)?;
     let text = &console::strip_ansi_codes(text);
     let read = if nccl_log::is_log(text) { nccl_log::read } else { delimited::read };
@@ -75,6 +72,10 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
 
 fn check_lines(text: &str) -> Result<(), InputError> {
     for (line, number) in text.lines().zip(1..) {
+        if line.contains('\0') {
+            let cause = "so this is neither text nor Parquet; unpack it, or save it as CSV";
+            return Err(InputError(format!("line {number} holds a zero byte, {cause}")));
+        }
         if line.len() > LONGEST_LINE {
             let most = LONGEST_LINE >> 20;
             return Err(InputError(format!("line {number} is over {most} MiB long; check that it is the right file")));

@@ -84,7 +84,10 @@ impl Selection {
         if tables.curves.is_empty() && tables.transfers.is_empty() {
             let reasons = tables.left_out.0.iter().map(|(reason, rows)| format!("\n  {rows} left out: {reason}"));
             let files = tables.files.iter().map(|file| file.file.as_str()).collect::<Vec<_>>().join(", ");
-            let reasons: String = reasons.take(MOST_SHOWN).collect();
+            let mut reasons: String = reasons.take(MOST_SHOWN).collect();
+            if reasons.is_empty() {
+                reasons = "; there is a header and nothing below it".into();
+            }
             return Err(InputError(format!("{files}: no row can be fitted{reasons}")));
         }
         let (choices, has_curves) = (choices(&tables), !tables.curves.is_empty());

@@ -21,6 +21,8 @@ pub enum Cell<'a> {
 pub enum DecimalMark {
     Point,
     Comma,
+    /// No cell settles it.
+    Unknown,
 }
 
 pub struct Row<'a> {
@@ -141,15 +143,21 @@ impl Row<'_> {
         if ["", "-", "na", "n/a", "#n/a", "null", "none"].iter().any(|missing| text.eq_ignore_ascii_case(missing)) {
             return Ok(f64::NAN);
         }
-        let (own, other) = if self.mark == DecimalMark::Comma { (",", '.') } else { (".", ',') };
-        if text.contains(other) && text.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)) {
+        let doubtful: &[char] = match self.mark {
+            DecimalMark::Point => &[','],
+            DecimalMark::Comma => &['.'],
+            DecimalMark::Unknown => &['.', ','],
+        };
+        if let Some(other) = text.chars().find(|c| doubtful.contains(c))
+            && text.chars().all(|c| c.is_ascii_digit() || ".,".contains(c))
+        {
             return bad(format!(
                 "`{column}` is `{}`, where `{other}` may mark decimals or thousands; \
                  write numbers with a decimal point and no thousands separator",
                 excerpt(text)
             ));
         }
-        let number = text.replace(own, ".").parse();
+        let number = if self.mark == DecimalMark::Comma { text.replace(',', ".").parse() } else { text.parse() };
         number.or_else(|_| {
             bad(format!("`{column}` is `{}`; write a plain number, without a unit or separators", excerpt(text)))
         })

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::fit::Fit;
-use super::imported::{ImportedCurve, ImportedFit, ImportedResult};
+use super::imported::{ImportedCurve, ImportedFit, ImportedLink, ImportedResult, Operation};
 use super::point::Point;
 use super::result::RunResult;
 use super::setup::Setup;
@@ -106,6 +106,12 @@ pub fn check_imported(result: &ImportedResult) -> Result<(), Flaw> {
         each("points", &transfers.points, |(bytes, time)| {
             require(*bytes > 0.0 && time.0 > 0.0, "", || "must have bytes and a time above 0".into())
         })
+    })?;
+    // A dispatch finds its combine by these names, so an edited one would silently lose the pair.
+    let operations: BTreeSet<_> = tables.transfers.iter().map(|transfers| &transfers.operation).collect();
+    each("links", result.links.iter().cloned(), |ImportedLink { link, source, payload }| {
+        let operation = Operation { source, kernel: link.kernel, payload, op: link.op, gpus: link.gpus };
+        require(operations.contains(&operation), "", || "has other names or sizes than any of `transfers`".into())
     })?;
     each("fits", &result.fits, |entry| check_imported_fit(entry, &tables.curves))
 }

@@ -65,6 +65,8 @@ fn an_edited_import_is_refused() {
         ("/transfers/0/points/2", json!([4096, 0]), "`transfers[0].points[2]` must have bytes and a time"),
     ];
     assert_refused(&IMPORTED_RESULT, &edits);
+    let renamed = IMPORTED_RESULT.to_string().replacen("\"kernel\":\"NCCL\"", "\"kernel\":\"nccl\"", 1);
+    Folder::with("result.json", renamed).rejects("fit .", "`links[0]` has other names");
 }
 
 #[test]

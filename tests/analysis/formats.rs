@@ -48,6 +48,9 @@ fn spreadsheet_dialects_give_the_same_points() {
         format!("```csv\n\x1b[1m{table}\x1b[0m```\n"),
         table.replace(',', ";").replace('.', ","),
         table.replace(',', " , ").replace("rows_per_expert", "Rows per expert").replace("time_us", "Time (µs)"),
+        table.replace(',', ";"),
+        table.replacen('\n', "\nrows,,(µs)\n", 1),
+        format!("note,{}Total,24573,2184,90000\n", table.replace('\n', "\n\"16,64\",").trim_end_matches("\"16,64\",")),
         format!("Timings, by experts\n\n{}# the end\n", table.replace('\n', "\n,,\n\n")),
         format!(
             "note,experts,time_us,rows_per_expert\n{}",
@@ -85,6 +88,10 @@ fn what_is_unclear_is_rejected_with_its_line() {
         (format!("{header},precison\n1,24,9,fp8\n"), "did you mean `precision`?"),
         (format!("{header},precision\n1,24,9,fp4fp8\n"), "did you mean `fp4-fp8`?"),
         (format!("{header},kernel,Kernel\n1,24,9,a,b\n"), "two columns called `kernel`"),
+        (format!("{}\n1.024;24;950\n", header.replace(',', ";")), "line 2: `rows_per_expert` is `1.024`"),
+        (format!("{header}\n,,ms\n1,24,9\n"), "line 2: `time_us` is in us, and this row says `ms`"),
+        (format!("{header}\n1,24,\x009\n"), "line 2 holds a zero byte"),
+        (header.into(), "a header and nothing below it"),
         (String::new(), "empty"),
     ];
     for (content, cause) in cases {
