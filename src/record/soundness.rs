@@ -47,6 +47,10 @@ fn check_figures_under(key: &str, value: &Value) -> Result<(), Flaw> {
             require(number.as_f64().is_some_and(|figure| range.contains(&figure)), "", cause)
         }
         Value::Array(items) => each("", items, |item| check_figures_under(key, item)),
+        // A driver may report a clock of 0, and the run that stored it is sound.
+        Value::Object(rates) if key == "peak_device_clocks" => {
+            rates.iter().try_for_each(|(key, rate)| check_figures_under("", rate).map_err(|flaw| flaw.under(key)))
+        }
         Value::Object(fields) => {
             fields.iter().try_for_each(|(key, inner)| check_figures_under(key, inner).map_err(|flaw| flaw.under(key)))
         }

@@ -35,6 +35,13 @@ fn a_result_that_was_saved_again_reads_the_same() {
 }
 
 #[test]
+fn a_run_whose_driver_gave_no_memory_clock_still_opens() {
+    let mut run = RUN_RESULT.clone();
+    run["fits"][0]["peak_device_clocks"] = json!({"tbps": 0, "tflops": 4500});
+    assert_eq!(Folder::with("result.json", run.to_string()).json("fit ."), *RUN_RESULT);
+}
+
+#[test]
 fn an_edited_fit_is_refused() {
     let edits = [
         ("/schema", json!(0), "`schema` is 0"),
