@@ -113,7 +113,7 @@ impl Datasheet {
 }
 
 fn bare_name(name: &str) -> String {
-    let lower = name.to_lowercase();
+    let lower = name.to_lowercase().replace('_', " ");
     lower.split_whitespace().skip_while(|&word| word == "nvidia").collect::<Vec<_>>().join(" ")
 }
 
@@ -185,11 +185,12 @@ mod tests {
     }
 
     #[test]
-    fn names_match_exactly() {
+    fn names_match_whole() {
         let catalogue = Catalogue::load(None).unwrap();
         assert_eq!(catalogue.by_driver_name("NVIDIA GB200").unwrap().sms, 152);
         assert_eq!(catalogue.by_driver_name("NVIDIA H20").unwrap().sms, 78);
         assert_eq!(catalogue.by_driver_name("NVIDIA H200").unwrap().sms, 132);
+        assert_eq!(catalogue.get("nvidia_h100_pcie").unwrap().sms, 114);
         assert!(catalogue.by_driver_name("NVIDIA H100 80GB HBM3 MIG 3g.40gb").is_none());
     }
 
