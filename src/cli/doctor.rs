@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Exit, print, takes_cpu};
+use crate::measure::MeasureError;
 use crate::measure::doctor::{Scope, diagnose};
-use crate::measure::{MeasureError, supervisor};
 use crate::report;
 use crate::spec::hardware::{DeviceChoice, DeviceId};
 use crate::spec::precision::Precision;
@@ -23,7 +23,7 @@ pub struct Arguments {
     /// Check only this tile, such as 128x128
     #[arg(long)]
     tile: Option<String>,
-    /// Seconds after which a kernel counts as hung
+    /// Seconds after which a kernel counts as hung; the driver gets four times as long to start
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=3600))]
     deadline: u64,
 }
@@ -35,14 +35,13 @@ enum Part {
 }
 
 pub fn run(Arguments { device, only, precision, tile, deadline }: Arguments, json: bool) -> Result<Exit, MeasureError> {
-    let devices = match device {
-        _ if takes_cpu(device) => Ok(vec![DeviceId::Cpu]),
-        DeviceChoice::Cuda(Some(index)) => Ok(vec![DeviceId::Cuda(index)]),
-        _ => supervisor::count_gpus().map(|count| (0..count.max(1)).map(DeviceId::Cuda).collect()),
+    let device = match device {
+        _ if takes_cpu(device) => Some(DeviceId::Cpu),
+        DeviceChoice::Cuda(Some(index)) => Some(DeviceId::Cuda(index)),
+        _ => None,
     };
     let (gemms, links) = (only != Some(Part::Links), only != Some(Part::Gemms));
-    let diagnosis =
-        diagnose(devices, &Scope { gemms, links, precision, tile, deadline: Duration::from_secs(deadline) });
+    let diagnosis = diagnose(&Scope { device, gemms, links, precision, tile, deadline: Duration::from_secs(deadline) });
     print(&diagnosis, json, report::diagnosis::render)?;
     Ok(match (diagnosis.has_failures(), diagnosis.problems.is_empty()) {
         (true, _) => Exit::Failed,

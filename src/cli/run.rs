@@ -1,26 +1,31 @@
 //! `rstar run`.
 
 mod arguments;
+mod node;
 
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 pub use arguments::Arguments;
+use arguments::Order;
 
 use super::progress::{Bar, Quiet};
 use super::{Exit, print, takes_cpu, tell};
-use crate::fit::communication::compare_gpus;
 use crate::fit::run::fit_run;
 use crate::measure::grid::Grid;
 use crate::measure::links::Crew;
 use crate::measure::links::job::Job;
 use crate::measure::links::sweep::LinkSweep;
+use crate::measure::measurement::replay;
 use crate::measure::preview::preview;
+use crate::measure::scout::Scout;
 use crate::measure::sweep::Sweep;
-use crate::measure::{MeasureError, supervisor};
+use crate::measure::{MeasureError, Notes, interrupt};
 use crate::record::communication::NodeGpu;
-use crate::record::result::{RunResult, write_result};
+use crate::record::result::{RESULT_FILE, RunResult, write_result};
+use crate::record::setup::Setup;
+use crate::record::stored::Stored;
 use crate::report;
 use crate::spec::hardware::{DeviceChoice, DeviceId};
 use crate::spec::input::InputError;
@@ -29,135 +34,156 @@ use crate::spec::input::InputError;
 const TIME_FOR_RANK_0: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
-    let job = Job::from_environment()?;
-    let id = own_device(arguments, job.as_ref())?;
-    let mut grid = Grid::new(arguments.setup(id)?)?;
-    grid.warnings.extend(arguments.absences(&grid.setup));
-    let crew = crew(arguments, &grid, id, job.clone())?;
-    if let Some(Job { rank: 1.., .. }) = job {
-        return follow(&grid, crew.filter(|_| !arguments.dry_run));
+    if let Some(folder) = arguments.folder_to_replay() {
+        return run_replay(folder, json);
     }
-    grid.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
-    if arguments.dry_run {
-        print(&preview(&grid, crew.as_ref()), json, report::preview::render)?;
-        return Ok(Exit::Done);
+    let job = Job::from_environment()?;
+    if job.is_some() && matches!(arguments.device, DeviceChoice::Cpu | DeviceChoice::All) {
+        let cause = "under srun, mpirun or torchrun each process takes one GPU; leave out --device";
+        return Err(InputError(cause.into()).into());
+    }
+    let is_cpu = job.is_none() && takes_cpu(arguments.device);
+    let order = arguments.order(!is_cpu)?;
+    let mut scout = order.scout();
+    let id = if is_cpu { DeviceId::Cpu } else { own_gpu(arguments, job.as_ref(), &mut scout)? };
+    let setup = order.setup(id, &mut scout)?;
+    let crew = crew(arguments, &setup, id, job.clone(), &mut scout)?;
+    if let Some(Job { rank: 1.., .. }) = job {
+        drop(scout);
+        return follow(&setup, crew.filter(|_| !arguments.dry_run));
     }
 
     let folder = arguments.folder(id);
-    let mut sweep = Sweep::open(&grid, &folder, arguments.resume)?;
-    tell(&format!("Sweeping {} points on {id}, {}, into {}", grid.points.len(), grid.setup.device, folder.display()));
-    let node = measure(arguments, id, crew, &mut sweep, &folder).inspect_err(|_| {
-        tell(&format!(
-            "The run stopped. To keep its finished points, repeat it with --resume --out {}",
-            folder.display()
-        ));
-    })?;
+    let grid = order.grid(setup, id, &folder, scout)?;
+    let preview = preview(&grid, crew.as_ref());
+    preview.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
+    if arguments.dry_run {
+        print(&preview, json, report::preview::render)?;
+        return Ok(Exit::Done);
+    }
 
-    let mut result = fit_run(sweep.measurement());
-    result.measurement.node = node;
-    // Each is tried whatever becomes of the other, so that one full disk does not lose the result.
-    let (written, printed) = (write_result(&result, &folder), print(&result, json, report::result::render));
-    tell(&format!("Wrote {}", written?.display()));
-    printed.map(|()| exit_for(&result))
+    interrupt::watch();
+    let exit = run_sweep(&order, &grid, id, crew, &folder, json);
+    if interrupt::check().is_err() {
+        _ = exit.as_ref().inspect_err(|error| tell(&format!("error: {error}")));
+        interrupt::obey();
+    }
+    exit
 }
 
-fn own_device(arguments: &Arguments, job: Option<&Job>) -> Result<DeviceId, MeasureError> {
-    Ok(match (arguments.device, job) {
-        (DeviceChoice::Cpu | DeviceChoice::All, Some(_)) => {
-            return Err(InputError(
-                "under srun, mpirun or torchrun each process takes one GPU; leave out --device".into(),
-            )
-            .into());
-        }
-        (DeviceChoice::Cuda(Some(index)), _) => DeviceId::Cuda(index),
+fn own_gpu(arguments: &Arguments, job: Option<&Job>, scout: &mut Scout) -> Result<DeviceId, MeasureError> {
+    Ok(DeviceId::Cuda(match (arguments.device, job) {
+        (DeviceChoice::Cuda(Some(index)), _) => index,
         // A launcher may show each process all the GPUs of its node, or only its own.
-        (_, Some(job)) => DeviceId::Cuda(job.local_rank % supervisor::count_gpus()?.max(1)),
-        (choice, None) if takes_cpu(choice) => DeviceId::Cpu,
-        (_, None) => DeviceId::Cuda(0),
-    })
+        (_, Some(job)) => job.local_rank % scout.count_gpus()?.max(1),
+        (_, None) => 0,
+    }))
 }
 
 /// The GPUs between which links are measured, if there are two or more.
-fn crew(arguments: &Arguments, grid: &Grid, id: DeviceId, job: Option<Job>) -> Result<Option<Crew>, MeasureError> {
-    let is_installed = grid.setup.device.gpu.as_ref().is_some_and(|gpu| !gpu.uuid.is_empty());
+fn crew(
+    arguments: &Arguments,
+    setup: &Setup,
+    id: DeviceId,
+    job: Option<Job>,
+    scout: &mut Scout,
+) -> Result<Option<Crew>, MeasureError> {
     Ok(match (id, job) {
         (DeviceId::Cuda(index), Some(job)) => Some(Crew::Launched(job, index)),
-        _ if !is_installed || matches!(arguments.device, DeviceChoice::Cuda(Some(_))) => None,
-        _ => Some(Crew::Local((0..supervisor::count_gpus()?).collect())).filter(|crew| crew.ranks() >= 2),
+        _ if !setup.has_installed_gpu() || matches!(arguments.device, DeviceChoice::Cuda(Some(_))) => None,
+        _ => Some(Crew::Local((0..scout.count_gpus()?).collect())).filter(|crew| crew.ranks() >= 2),
     })
 }
 
 /// A rank other than 0 takes part in the links, and writes nothing.
-fn follow(grid: &Grid, crew: Option<Crew>) -> Result<Exit, MeasureError> {
-    let Some(crew) = crew.filter(|_| !grid.setup.config.links.tokens.is_empty()) else { return Ok(Exit::Done) };
-    let sweep =
-        LinkSweep { setup: &grid.setup, crew, journal: None, progress: &mut Quiet(None), warnings: &mut Vec::new() };
+fn follow(setup: &Setup, crew: Option<Crew>) -> Result<Exit, MeasureError> {
+    let Some(crew) = crew.filter(|_| !setup.config.links.tokens.is_empty()) else { return Ok(Exit::Done) };
+    let sweep = LinkSweep { setup, crew, journal: None, progress: &mut Quiet(None), notes: &mut Notes::default() };
     sweep.run().inspect_err(|_| thread::sleep(TIME_FOR_RANK_0)).map(|()| Exit::Done)
 }
 
+/// However the sweep ends, its result is written and printed.
+fn run_sweep(
+    order: &Order,
+    grid: &Grid,
+    id: DeviceId,
+    crew: Option<Crew>,
+    folder: &Path,
+    json: bool,
+) -> Result<Exit, MeasureError> {
+    let mut sweep = Sweep::open(grid, folder, order.arguments.resume)?;
+    tell(&format!("Sweeping {} points on {id}, {}, into {}", grid.points.len(), grid.setup.device, folder.display()));
+    let mut node = Vec::new();
+    let outcome = measure(order, id, crew, &mut sweep, folder, &mut node);
+    let mut result = conclude(&mut sweep, &outcome);
+    result.measurement.node = node;
+    let delivered = deliver(&result, folder, json);
+    if result.measurement.partial || delivered.is_err() {
+        tell(&format!(
+            "To go on from the finished points, repeat the command with --resume --out {}",
+            folder.display()
+        ));
+    }
+    if let (Err(_), Err(also)) = (&outcome, &delivered) {
+        tell(&format!("error: {also}"));
+    }
+    outcome.and(delivered)
+}
+
 fn measure(
-    arguments: &Arguments,
+    order: &Order,
     id: DeviceId,
     crew: Option<Crew>,
     sweep: &mut Sweep,
     folder: &Path,
-) -> Result<Vec<NodeGpu>, MeasureError> {
-    if let Some(Crew::Launched(..)) = crew {
+    node: &mut Vec<NodeGpu>,
+) -> Result<(), MeasureError> {
+    match &crew {
         // Links come first, so that the other ranks need not wait through rank 0's GEMMs.
-        if sweep.run_links(crew, &mut Bar::new())? {
-            sweep.run(id, &mut Bar::new())?;
+        Some(Crew::Launched(..)) => {
+            let is_fit_for_more = sweep.run_links(crew, &mut Bar::new())?;
+            return if is_fit_for_more { sweep.run(id, &mut Bar::new()) } else { Ok(()) };
         }
-        return Ok(Vec::new());
+        Some(Crew::Local(gpus)) if order.arguments.device == DeviceChoice::All => {
+            *node = node::sweep_all(order, gpus, sweep, folder)?;
+        }
+        _ => sweep.run(id, &mut Bar::new())?,
     }
-    let node = match &crew {
-        Some(Crew::Local(gpus)) if arguments.device == DeviceChoice::All => sweep_node(arguments, gpus, sweep, folder)?,
-        _ => sweep.run(id, &mut Bar::new()).map(|()| Vec::new())?,
-    };
-    sweep.run_links(crew, &mut Bar::new()).map(|_| node)
+    sweep.run_links(crew, &mut Bar::new()).map(drop)
 }
 
-/// Sweeps all GPUs at once. Each but the first has a folder of its own within `folder`.
-fn sweep_node(
-    arguments: &Arguments,
-    gpus: &[u32],
-    first: &mut Sweep,
-    folder: &Path,
-) -> Result<Vec<NodeGpu>, MeasureError> {
-    let ids: Vec<_> = gpus.iter().copied().map(DeviceId::Cuda).collect();
-    let grids: Vec<_> =
-        ids[1..].iter().map(|&id| Ok(Grid::new(arguments.setup(id)?)?)).collect::<Result<_, MeasureError>>()?;
-    let sweep_other = |id: DeviceId, grid: &Grid| {
-        let folder = folder.join(id.to_string().replace(':', ""));
-        let mut sweep = Sweep::open(grid, &folder, arguments.resume && folder.exists())?;
-        sweep.run(id, &mut Quiet(Some(id)))?;
-        let result = fit_run(sweep.measurement());
-        write_result(&result, &folder).map(|_| result).map_err(MeasureError::from)
-    };
-    let (own, others) = thread::scope(|scope| {
-        let threads: Vec<_> =
-            ids[1..].iter().zip(&grids).map(|(&id, grid)| scope.spawn(move || sweep_other(id, grid))).collect();
-        let own = first.run(ids[0], &mut Bar::new());
-        (
-            own,
-            Vec::from_iter(
-                threads
-                    .into_iter()
-                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-            ),
-        )
-    });
-    own?;
-    let mut results = vec![(ids[0].to_string(), fit_run(first.measurement()))];
-    for (id, outcome) in ids[1..].iter().zip(others) {
-        match outcome {
-            Ok(result) => {
-                first.faults.extend(result.measurement.failures.iter().map(|failure| format!("{id}: {failure}")));
-                results.push((id.to_string(), result));
-            }
-            Err(error) => first.faults.push(format!("{id}: {error}")),
-        }
+/// Fits what the sweep has, and notes in it why that is not all.
+fn conclude(sweep: &mut Sweep, outcome: &Result<(), MeasureError>) -> RunResult {
+    if let Err(cause) = outcome {
+        sweep.notes.stop(format!("the run stopped early: {cause}"));
     }
-    Ok(compare_gpus(&results))
+    fit_run(sweep.measurement())
+}
+
+fn run_replay(folder: &Path, json: bool) -> Result<Exit, MeasureError> {
+    let (measurement, _lock) = replay(folder)?;
+    let path = folder.join(RESULT_FILE);
+    if path.exists() {
+        let fix = "`rstar fit` reads it; to write it anew from the journal, move it away first";
+        return Err(InputError(format!("{} exists, and {fix}", path.display())).into());
+    }
+    deliver(&fit_run(measurement), folder, json)
+}
+
+/// Each of the file and the terminal is tried whatever becomes of the other, so that a full disk loses no result.
+fn deliver(result: &RunResult, folder: &Path, json: bool) -> Result<Exit, MeasureError> {
+    let (stored, printed) = (store(result, folder), print(result, json, report::result::render));
+    tell(&stored?);
+    printed.map(|()| exit_for(result))
+}
+
+/// The one place where a run's result is written. Returns what to tell the user.
+fn store(result: &RunResult, folder: &Path) -> Result<String, MeasureError> {
+    let holds_whole_result = || matches!(Stored::read(folder), Ok(Stored::Run(stored)) if !stored.measurement.partial);
+    if result.measurement.partial && holds_whole_result() {
+        return Ok(format!("Kept {}, which is of a finished run", folder.join(RESULT_FILE).display()));
+    }
+    Ok(format!("Wrote {}", write_result(result, folder)?.display()))
 }
 
 pub fn exit_for(result: &RunResult) -> Exit {

@@ -58,9 +58,12 @@ pub enum DeviceError {
     /// Work that the device accepted went wrong.
     #[error("{0}")]
     Fault(String),
+    /// The user or a scheduler asked rstar to stop, with this signal.
+    #[error("interrupted by {0}")]
+    Interrupted(String),
 }
 
-/// Describes a device without occupying it.
+/// Describes a device without occupying it. What only NVML knows is left out.
 pub fn describe(id: DeviceId) -> Result<Hardware, DeviceError> {
     match id {
         DeviceId::Cpu => Ok(cpu::describe()),
@@ -91,10 +94,11 @@ pub fn absent_kernels(hardware: &Hardware, precision: Option<Precision>) -> Vec<
         .collect()
 }
 
-pub fn open(id: DeviceId, workspace: &Workspace) -> Result<Box<dyn Device>, DeviceError> {
+/// `with_sensors` is false where NVML is known to hang or to crash.
+pub fn open(id: DeviceId, workspace: &Workspace, with_sensors: bool) -> Result<Box<dyn Device>, DeviceError> {
     Ok(match id {
         DeviceId::Cpu => Box::new(cpu::Cpu::open(workspace)?),
-        DeviceId::Cuda(index) => Box::new(cuda::Gpu::open(index, workspace)?),
+        DeviceId::Cuda(index) => Box::new(cuda::Gpu::open(index, workspace, with_sensors)?),
     })
 }
 

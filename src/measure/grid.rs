@@ -127,7 +127,10 @@ impl Grid {
     fn drop_what_does_not_fit(&mut self) -> Result<(), InputError> {
         let device = &self.setup.device;
         // The rest is for the driver, or for whatever else the host runs.
-        let budget = Bytes((device.memory_bytes.0 as f64 * if device.gpu.is_some() { 0.9 } else { 0.5 }) as u64);
+        let of_total = device.memory_bytes.0 as f64 * if device.gpu.is_some() { 0.9 } else { 0.5 };
+        // The rest is for kernels, graphs and cuBLASLt's workspace, which come later.
+        let of_free = self.setup.free_memory_bytes.map_or(f64::INFINITY, |free| 0.95 * free.0 as f64);
+        let budget = Bytes(of_total.min(of_free) as u64);
         let fits = |points: &[GridPoint]| {
             let workspace = self.workspace_for(points);
             // Tile coordinates are 32-bit, though the addresses made from them are not.
@@ -140,7 +143,7 @@ impl Grid {
         let kept = counts.partition_point(|&count| fits(&points[..count]));
         if kept == 0 {
             let needed = self.workspace_for(&points[..1]).bytes();
-            let fix = "use a smaller model or fewer experts";
+            let fix = "use a smaller model or fewer experts, or stop what else holds its memory";
             return Err(InputError(format!(
                 "the smallest point needs {needed}, and the device has {budget} to spare; {fix}"
             )));

@@ -2,15 +2,19 @@
 
 pub mod doctor;
 pub mod grid;
+pub mod interrupt;
 pub mod links;
+pub mod measurement;
 mod pacing;
+mod patience;
 mod points;
 pub mod preview;
 mod process;
 pub mod protocol;
 mod sampler;
 pub mod schedule;
-pub mod supervisor;
+pub mod scout;
+mod supervisor;
 pub mod sweep;
 mod tenants;
 mod verify;
@@ -26,6 +30,30 @@ pub trait Progress {
     /// A step of `phase` starts now, with `left` planned for it and all after it.
     fn starting(&mut self, phase: &str, left: Micros);
     fn warn(&mut self, warning: &str);
+}
+
+/// What a run has to say beside its journal. None of it is journalled, since a resumed run tries again.
+#[derive(Clone, Default)]
+pub struct Notes {
+    pub warnings: Vec<String>,
+    /// What went wrong, other than a variant of this device's GEMMs.
+    pub faults: Vec<String>,
+    pub is_partial: bool,
+}
+
+impl Notes {
+    /// Notes a fault that left planned work undone.
+    pub fn stop(&mut self, cause: String) {
+        self.faults.push(cause);
+        self.is_partial = true;
+    }
+
+    fn warn(&mut self, progress: &mut dyn Progress, warning: String) {
+        if !self.warnings.contains(&warning) {
+            progress.warn(&warning);
+            self.warnings.push(warning);
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -20,6 +20,9 @@ pub fn preview(grid: &Grid, crew: Option<&Crew>) -> Preview {
         rows_per_expert: rows,
         weight_copies: Gemm::BOTH.map(|gemm| grid.copies(gemm, experts)),
     };
+    let link_plan =
+        crew.map(|crew| (LinkPlan::new(&grid.setup, crew.ranks(), grid.setup.usable_memory()), crew.ranks()));
+    let dropped_exchanges = link_plan.as_ref().and_then(|(plan, _)| plan.dropped());
     Preview {
         schema: SCHEMA,
         setup: grid.setup.clone(),
@@ -33,13 +36,12 @@ pub fn preview(grid: &Grid, crew: Option<&Crew>) -> Preview {
         points: grid.points.iter().filter(|point| point.routing == Routing::Even).map(planned).collect(),
         memory_bytes: grid.workspace().bytes(),
         expected_s: expected.duration().as_secs_f64(),
-        links: crew.map(|crew| links(grid, crew.ranks())).filter(|links| !links.tokens.is_empty()),
-        warnings: grid.warnings.clone(),
+        links: link_plan.map(|(plan, ranks)| links(plan, ranks)).filter(|links| !links.tokens.is_empty()),
+        warnings: grid.warnings.iter().cloned().chain(dropped_exchanges).collect(),
     }
 }
 
-fn links(grid: &Grid, ranks: u32) -> PlannedLinks {
-    let plan = LinkPlan::new(&grid.setup, ranks, grid.setup.device.memory_bytes);
+fn links(plan: LinkPlan, ranks: u32) -> PlannedLinks {
     let expected: Micros = plan.visits(ranks, true).iter().map(|(case, _)| plan.planned_time(case)).sum();
     let (memory_bytes, expected_s) = (Bytes(plan.areas().total()), expected.duration().as_secs_f64());
     PlannedLinks { group_sizes: plan.group_sizes, tokens: plan.tokens, memory_bytes, expected_s }

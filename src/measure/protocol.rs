@@ -13,12 +13,17 @@ use crate::spec::workload::{Probe, Work, Workspace};
 
 /// The hidden subcommand that runs a worker.
 pub const WORKER_COMMAND: &str = "worker";
+/// The variable that gives a worker its supervisor's process id.
+pub const SUPERVISOR_VARIABLE: &str = "RSTAR_SUPERVISOR";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     CountGpus,
     Describe(DeviceId),
-    Open(DeviceId, Workspace),
+    FreeMemory(u32),
+    ReadNvml(String),
+    NcclVersion,
+    Open { id: DeviceId, workspace: Workspace, with_sensors: bool },
     Verify { work: Work, random_cells: u32 },
     Trial { work: Work, sample: Micros },
     Sample { work: Work, launch: Micros, pace: Pace },

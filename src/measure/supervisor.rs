@@ -4,24 +4,17 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::process::{START_DEADLINE, Setback, Worker};
+use super::process::{Setback, Worker, start_deadline};
 use super::protocol::Request;
 use super::sampler::Pace;
+use super::scout::trusts_nvml;
 use crate::device::DeviceError;
 use crate::record::journal::Samples;
 use crate::record::result::FailureKind;
-use crate::spec::hardware::{DeviceId, Hardware};
+use crate::spec::hardware::DeviceId;
 use crate::spec::threshold::Rates;
 use crate::spec::units::Micros;
 use crate::spec::workload::{Probe, Work, Workspace};
-
-pub fn count_gpus() -> Result<u32, DeviceError> {
-    Worker::spawn(None)?.ask(&Request::CountGpus, START_DEADLINE).map_err(|setback| setback.while_doing("starting"))
-}
-
-pub fn describe(id: DeviceId) -> Result<Hardware, DeviceError> {
-    Worker::spawn(None)?.ask(&Request::Describe(id), START_DEADLINE).map_err(|setback| setback.while_doing("starting"))
-}
 
 /// A device behind a worker, which is started when it is first needed.
 pub struct Supervisor {
@@ -37,13 +30,17 @@ impl Supervisor {
         Self { id, workspace, grace, worker: None }
     }
 
+    /// Takes other buffers in the same worker, which saves starting the driver again.
+    pub fn switch_to(&mut self, workspace: Workspace) -> Result<(), DeviceError> {
+        self.workspace = workspace;
+        self.worker = self.worker.take().map(|worker| self.open_in(worker)).transpose()?;
+        Ok(())
+    }
+
     pub fn verify(&mut self, work: &Work, random_cells: u32) -> Result<(), Setback> {
         let wrong: Option<String> = self.ask(&Request::Verify { work: work.clone(), random_cells }, Micros(0.0))?;
-        wrong.map_or(Ok(()), |detail| {
-            // A kernel that writes the wrong values may also have written to the wrong place.
-            self.worker = None;
-            Err(Setback::Kernel(FailureKind::WrongOutput, detail))
-        })
+        // A kernel that writes the wrong values may also have written to the wrong place.
+        wrong.map_or(Ok(()), |detail| Err(self.recover_from(Setback::Kernel(FailureKind::WrongOutput, detail))))
     }
 
     pub fn trial(&mut self, work: &Work, sample: Micros) -> Result<Micros, Setback> {
@@ -64,14 +61,36 @@ impl Supervisor {
 
     fn ask<T: DeserializeOwned>(&mut self, request: &Request, planned: Micros) -> Result<T, Setback> {
         let mut worker = self.worker.take().map_or_else(|| self.open().map_err(Setback::Fatal), Ok)?;
-        let reply = worker.ask(request, self.grace + planned.duration())?;
+        let reply = worker.ask(request, self.grace + planned.duration());
         self.worker = Some(worker);
-        Ok(reply)
+        reply.map_err(|setback| self.recover_from(setback))
+    }
+
+    /// Replaces the worker. A kernel is to blame only if the device still works without it: were a lost GPU taken for
+    /// a bad kernel, that kernel's finished points would be dropped.
+    fn recover_from(&mut self, setback: Setback) -> Setback {
+        self.worker = None;
+        let Setback::Kernel(kind, detail) = &setback else { return setback };
+        match self.open() {
+            Ok(worker) => {
+                self.worker = Some(worker);
+                setback
+            }
+            Err(interrupted @ DeviceError::Interrupted(_)) => Setback::Fatal(interrupted),
+            Err(cause) => Setback::Fatal(DeviceError::Fault(format!(
+                "{} was lost: a step {kind} ({detail}), and a new worker found that {cause}",
+                self.id
+            ))),
+        }
     }
 
     fn open(&self) -> Result<Worker, DeviceError> {
-        let mut worker = Worker::spawn(None)?;
-        let opened = worker.ask(&Request::Open(self.id, self.workspace.clone()), START_DEADLINE.max(self.grace));
-        opened.map(|()| worker).map_err(|setback| setback.while_doing("filling its buffers"))
+        self.open_in(Worker::spawn()?)
+    }
+
+    fn open_in(&self, mut worker: Worker) -> Result<Worker, DeviceError> {
+        let request = Request::Open { id: self.id, workspace: self.workspace.clone(), with_sensors: trusts_nvml() };
+        let opened = worker.ask(&request, start_deadline(self.grace));
+        opened.map(|()| worker).map_err(|setback| setback.while_doing("being set up"))
     }
 }

@@ -1,23 +1,21 @@
 //! Carries out the schedule, and journals each step as it ends.
 
 use std::path::Path;
-use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::grid::Grid;
+use super::links::Crew;
 use super::links::sweep::LinkSweep;
-use super::links::{self, Crew};
-use super::points::{gather, gather_ceilings, gather_probes};
+use super::measurement::measurement;
 use super::process::Setback;
 use super::schedule::{PROBE_KERNEL, Schedule, Step};
+use super::scout::Scout;
 use super::supervisor::Supervisor;
-use super::tenants::{self, Occupancy};
-use super::{MeasureError, Progress};
+use super::{MeasureError, Notes, Progress, interrupt, tenants};
 use crate::device::DeviceError;
 use crate::record::journal::{Case, Entry, Journal, Visit};
 use crate::record::result::{Failure, Measurement, Moment};
 use crate::spec::hardware::DeviceId;
-use crate::spec::routing::Routing;
 use crate::spec::units::Micros;
 
 const RANDOM_CELLS: u32 = 128;
@@ -25,9 +23,7 @@ const RANDOM_CELLS: u32 = 128;
 pub struct Sweep<'a> {
     grid: &'a Grid,
     journal: Journal,
-    warnings: Vec<String>,
-    /// What went wrong outside this device's GEMMs. Not journalled, since a resumed run tries again.
-    pub faults: Vec<String>,
+    pub notes: Notes,
 }
 
 fn now_unix_s() -> f64 {
@@ -38,12 +34,15 @@ impl<'a> Sweep<'a> {
     /// The folder stays locked for as long as the sweep lives.
     pub fn open(grid: &'a Grid, folder: &Path, resume: bool) -> Result<Self, MeasureError> {
         let open = if resume { Journal::resume } else { Journal::create };
-        Ok(Self {
-            grid,
-            journal: open(folder, &grid.setup, now_unix_s())?,
-            warnings: grid.warnings.clone(),
-            faults: Vec::new(),
-        })
+        let (journal, mut notes) = (open(folder, &grid.setup, now_unix_s())?, Notes::default());
+        if !journal.is_locked {
+            notes.warnings.push("this file system cannot lock files, so start no other run in the same folder".into());
+        }
+        Ok(Self { grid, journal, notes })
+    }
+
+    fn deadline(&self) -> Duration {
+        Duration::from_secs_f64(self.grid.setup.config.deadline_s)
     }
 
     pub fn run(&mut self, id: DeviceId, progress: &mut dyn Progress) -> Result<(), MeasureError> {
@@ -51,8 +50,7 @@ impl<'a> Sweep<'a> {
             return Ok(());
         }
         self.look_for_tenants(Moment::Before, progress)?;
-        let grace = Duration::from_secs_f64(self.grid.setup.config.deadline_s);
-        let mut supervisor = Supervisor::new(id, self.grid.workspace(), grace);
+        let mut supervisor = Supervisor::new(id, self.grid.workspace(), self.deadline());
         while self.run_until_replanning(&mut supervisor, progress)? {}
         drop(supervisor);
         self.look_for_tenants(Moment::After, progress)
@@ -65,20 +63,18 @@ impl<'a> Sweep<'a> {
             return Ok(true);
         }
         let Some(crew) = crew else {
-            self.warnings.push("links were not measured, as that takes two or more GPUs".into());
+            self.notes.warnings.push("links were not measured, as that takes two or more GPUs".into());
             return Ok(true);
         };
         let is_local = matches!(crew, Crew::Local(_));
-        match (LinkSweep { setup, crew, journal: Some(&mut self.journal), progress, warnings: &mut self.warnings })
-            .run()
-        {
+        match (LinkSweep { setup, crew, journal: Some(&mut self.journal), progress, notes: &mut self.notes }).run() {
             Ok(()) => return Ok(true),
             Err(MeasureError::Device(DeviceError::Fault(cause))) => {
-                self.faults.push(format!("links stopped at {cause}"))
+                self.notes.stop(format!("links stopped at {cause}"))
             }
             // The GEMMs are done by now, and worth having without links.
             Err(MeasureError::Device(DeviceError::Unusable(cause))) if is_local => {
-                self.warnings.push(format!("links were not measured in full: {cause}"));
+                self.notes.stop(format!("links stopped at {cause}"));
             }
             Err(error) => return Err(error),
         }
@@ -119,10 +115,7 @@ impl<'a> Sweep<'a> {
         let (pace, planned) = (schedule.pace(step), schedule.planned_time(step));
         let mut sample = |case| supervisor.sample(&self.grid.work(case), schedule.launch_time(case), pace, planned);
         let (case, outcome) = match *step {
-            Step::Rest => {
-                thread::sleep(planned.duration());
-                return Ok(None);
-            }
+            Step::Rest => return interrupt::sleep(planned.duration()).map(|()| None),
             Step::Ceilings { round } => {
                 return Ok(supervisor.ceilings()?.map(|rates| Entry::Ceilings { round, rates }));
             }
@@ -152,49 +145,24 @@ impl<'a> Sweep<'a> {
 
     fn look_for_tenants(&mut self, moment: Moment, progress: &mut dyn Progress) -> Result<(), MeasureError> {
         let Some(gpu) = &self.grid.setup.device.gpu else { return Ok(()) };
-        match tenants::look(&gpu.uuid, moment) {
-            Occupancy::Shared(tenant) => {
-                progress.warn(&format!("{tenant}, so no r* will be given"));
-                self.journal.append(Entry::Tenant(tenant))?;
-            }
-            Occupancy::Unknown if moment == Moment::Before => {
-                let warning = "NVML gives no readings for this GPU, so other users and throttling cannot be seen";
-                progress.warn(warning);
-                self.warnings.push(warning.into());
-            }
-            Occupancy::Unknown | Occupancy::Free => {}
+        let occupancy = tenants::look(&mut Scout::new(self.deadline()), &gpu.uuid, moment)?;
+        if let Some(blind_spots) = occupancy.blind_spots() {
+            self.notes.warn(progress, blind_spots);
         }
-        Ok(())
+        let Some(tenant) = occupancy.tenant else { return Ok(()) };
+        let has = |is_wanted: fn(&Entry) -> bool| self.journal.entries.iter().any(is_wanted);
+        let has_clean_points =
+            has(|entry| matches!(entry, Entry::Visit(_))) && !has(|entry| matches!(entry, Entry::Tenant(_)));
+        if moment == Moment::Before && has_clean_points {
+            let cause = format!("{tenant}. Going on now would spoil the finished points, so wait until it is free");
+            return Err(DeviceError::Unusable(cause).into());
+        }
+        progress.warn(&format!("{tenant}, so no r* will be given"));
+        Ok(self.journal.append(Entry::Tenant(tenant))?)
     }
 
     pub fn measurement(&self) -> Measurement {
-        let started = UNIX_EPOCH + Duration::try_from_secs_f64(self.journal.started_unix_s).unwrap_or_default();
-        let (points, uneven_points) =
-            gather(self.grid, &self.journal.entries).into_iter().partition(|point| point.routing == Routing::Even);
-        let mut measurement = Measurement {
-            started: humantime::format_rfc3339_seconds(started).to_string(),
-            duration_s: now_unix_s() - self.journal.started_unix_s,
-            setup: self.grid.setup.clone(),
-            ceilings: gather_ceilings(&self.journal.entries),
-            tenants: Vec::new(),
-            failures: Vec::new(),
-            faults: self.faults.clone(),
-            warnings: self.warnings.clone(),
-            communication: links::gather(&self.journal.entries),
-            node: Vec::new(),
-            points,
-            uneven_points,
-            probes: gather_probes(&self.journal.entries),
-        };
-        for entry in &self.journal.entries {
-            match entry {
-                Entry::Failure(failure) => measurement.failures.push(failure.clone()),
-                Entry::Tenant(tenant) => measurement.tenants.push(tenant.clone()),
-                Entry::LinkFailure { detail, .. } => measurement.faults.push(detail.clone()),
-                _ => {}
-            }
-        }
-        measurement
+        measurement(self.grid, &self.journal, self.notes.clone(), now_unix_s() - self.journal.started_unix_s)
     }
 }
 

@@ -1,26 +1,41 @@
 //! The process that touches the device. A fault poisons its CUDA context, so it is simply replaced.
 
 use std::io::{self, BufRead, Write};
+use std::os::unix::process::parent_id;
+use std::{env, panic, process};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
-use super::protocol::{RankRequest, Request, reply_line};
+use super::protocol::{RankRequest, Request, SUPERVISOR_VARIABLE, reply_line};
 use super::sampler::{sample, sample_probe, trial};
 use super::verify::verify;
 use crate::device::cuda::exchange::Rank;
+use crate::device::cuda::nccl::Nccl;
 use crate::device::{self, Device, DeviceError};
 
 /// Answers requests until standard input ends.
 pub fn serve() -> io::Result<()> {
     // A worker stuck in the driver would never notice that its input has ended.
     set_parent_process_death_signal(Some(Signal::KILL))?;
+    // The signal is not sent for a supervisor that died before it was asked for.
+    if env::var(SUPERVISOR_VARIABLE) != Ok(parent_id().to_string()) {
+        return Err(io::Error::other("a worker runs only under its supervisor"));
+    }
+    // cudarc panics where the driver lacks a function. The cause belongs in the report.
+    panic::set_hook(Box::new(|panic| {
+        _ = send(&Err(DeviceError::Fault(format!("the worker {panic}").replace('\n', " "))));
+        process::abort();
+    }));
     let mut role = Role::Idle;
     for line in io::stdin().lock().lines() {
-        let reply = answer(serde_json::from_str(&line?)?, &mut role);
-        writeln!(io::stdout(), "{}", reply_line(&reply)?)?;
+        send(&answer(serde_json::from_str(&line?)?, &mut role))?;
     }
     Ok(())
+}
+
+fn send(reply: &Result<Value, DeviceError>) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", reply_line(reply)?)
 }
 
 /// What a worker has open.
@@ -34,8 +49,11 @@ fn answer(request: Request, role: &mut Role) -> Result<Value, DeviceError> {
     Ok(match (request, role) {
         (Request::CountGpus, _) => json!(device::cuda::count()?),
         (Request::Describe(id), _) => json!(device::describe(id)?),
-        (Request::Open(id, workspace), role) => {
-            *role = Role::Device(device::open(id, &workspace)?);
+        (Request::FreeMemory(gpu), _) => json!(device::cuda::free_memory(gpu)?),
+        (Request::ReadNvml(uuid), _) => json!(device::cuda::nvml::read(&uuid)),
+        (Request::NcclVersion, _) => json!(Nccl::load()?.version.to_string()),
+        (Request::Open { id, workspace, with_sensors }, role) => {
+            *role = Role::Device(device::open(id, &workspace, with_sensors)?);
             Value::Null
         }
         (Request::OpenRank { gpu, rank, deadline }, role) => {

@@ -1,12 +1,14 @@
 //! What `rstar doctor` found.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::communication::Roster;
 use super::result::{FailureKind, Origin, Tenant};
 use super::setup::Build;
 use crate::spec::exchange::LinkKernel;
-use crate::spec::hardware::Hardware;
+use crate::spec::hardware::{Hardware, Sensors};
 use crate::spec::precision::Precision;
 
 #[derive(Debug, Serialize)]
@@ -14,6 +16,9 @@ pub struct Diagnosis {
     pub schema: u32,
     pub origin: Origin,
     pub build: Build,
+    pub host: Host,
+    /// About the machine as a whole. Each device has its own too.
+    pub findings: Vec<Finding>,
     pub built_in: Vec<BuiltKernel>,
     pub devices: Vec<DeviceDiagnosis>,
     /// The version of the library found, or else why there is none.
@@ -23,6 +28,40 @@ pub struct Diagnosis {
     pub links: Option<LinkDiagnosis>,
     /// What kept something from being checked, with the fix.
     pub problems: Vec<String>,
+    pub duration_s: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Host {
+    pub arguments: Vec<String>,
+    pub system: Option<String>,
+    pub linux: Option<String>,
+    pub architecture: &'static str,
+    pub cpu: Hardware,
+    /// The version of the kernel's half of the driver.
+    pub nvidia_module: Option<String>,
+    pub environment: BTreeMap<String, String>,
+}
+
+/// One line of the examination.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub topic: String,
+    pub verdict: Verdict,
+    /// Unless it is ok, this says what to do.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    /// A run can go ahead, but with less.
+    Note,
+    /// The machine or the build cannot do it.
+    Problem,
+    /// Something that should have worked did not.
+    Failed,
 }
 
 #[derive(Debug, Serialize)]
@@ -49,6 +88,8 @@ pub struct DeviceDiagnosis {
     pub id: String,
     #[serde(flatten)]
     pub hardware: Hardware,
+    pub findings: Vec<Finding>,
+    pub sensors: Option<Sensors>,
     pub tenant: Option<Tenant>,
     /// Why some kernels are not offered.
     pub notes: Vec<String>,
@@ -86,7 +127,9 @@ pub struct LinkCheck {
 
 impl Diagnosis {
     pub fn has_failures(&self) -> bool {
-        self.devices.iter().flat_map(|device| &device.checks).any(|check| check.failure.is_some())
+        let mut findings = self.findings.iter().chain(self.devices.iter().flat_map(|device| &device.findings));
+        findings.any(|finding| finding.verdict == Verdict::Failed)
+            || self.devices.iter().flat_map(|device| &device.checks).any(|check| check.failure.is_some())
             || self.links.iter().flat_map(|links| &links.checks).any(|check| check.failure.is_some())
     }
 }

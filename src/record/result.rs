@@ -53,11 +53,14 @@ pub struct Measurement {
     pub duration_s: f64,
     #[serde(flatten)]
     pub setup: Setup,
+    /// Whether planned work is left undone. `faults` then says why.
+    #[serde(default)]
+    pub partial: bool,
     /// The measured read and FMA ceilings, on a device that has no datasheet.
     pub ceilings: Option<Rates>,
     pub tenants: Vec<Tenant>,
     pub failures: Vec<Failure>,
-    /// What went wrong with links, or on other GPUs.
+    /// What stopped the run, or went wrong with links or on other GPUs.
     pub faults: Vec<String>,
     pub warnings: Vec<String>,
     /// With `--device all`, each GPU beside the others.
@@ -133,7 +136,9 @@ pub fn write_result(result: &impl Serialize, folder: &Path) -> Result<PathBuf, S
         file.sync_all()?;
         fs::rename(&partial, &path)
     };
-    write().map_err(io_error(&path))?;
+    write().inspect_err(|_| _ = fs::remove_file(&partial)).map_err(io_error(&path))?;
+    // This makes the new name outlast a power cut. Not every file system can do it.
+    _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(path)
 }
 

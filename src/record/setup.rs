@@ -9,11 +9,15 @@ use crate::spec::hardware::{Hardware, Kernel};
 use crate::spec::model::{Gemm, GemmShape, Model};
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
+use crate::spec::units::Bytes;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub build: Build,
     pub device: Hardware,
+    /// What could be allocated on a GPU when the run first started. A resumed run keeps it, and so keeps its points.
+    #[serde(default)]
+    pub free_memory_bytes: Option<Bytes>,
     pub datasheet: Option<Datasheet>,
     pub model: Model,
     pub precision: Precision,
@@ -66,6 +70,15 @@ impl Setup {
         all
     }
 
+    /// False for the CPU, and for a dry run's GPU from the catalogue.
+    pub fn has_installed_gpu(&self) -> bool {
+        self.device.gpu.as_ref().is_some_and(|gpu| !gpu.uuid.is_empty())
+    }
+
+    pub fn usable_memory(&self) -> Bytes {
+        self.free_memory_bytes.unwrap_or(self.device.memory_bytes)
+    }
+
     /// The rates on the datasheet.
     pub fn peak(&self) -> Option<Rates> {
         self.datasheet.as_ref()?.peak(self.precision)
@@ -74,12 +87,26 @@ impl Setup {
     /// The first part in which points taken under `other` would not be comparable with these.
     pub fn first_difference(&self, other: &Self) -> Option<&'static str> {
         let parts = [
-            ("device", self.device == other.device),
+            ("build of rstar", self.build == other.build),
+            ("device", is_same_device(&self.device, &other.device)),
             ("model", self.model == other.model),
             ("kernel or precision", self.kernels == other.kernels),
             ("config", self.config == other.config),
-            ("build of rstar", self.build == other.build),
+            ("catalogue entry", self.datasheet == other.datasheet),
         ];
         parts.into_iter().find(|(_, is_same)| !is_same).map(|(part, _)| part)
     }
+}
+
+/// A reading that NVML gave to only one of the two is no difference.
+fn is_same_device(first: &Hardware, second: &Hardware) -> bool {
+    let filled = |own: &Hardware, other: &Hardware| {
+        let mut own = own.clone();
+        if let Some((gpu, other)) = own.gpu.as_mut().zip(other.gpu.clone()) {
+            (gpu.driver, gpu.power_limit_w) =
+                (gpu.driver.take().or(other.driver), gpu.power_limit_w.or(other.power_limit_w));
+        }
+        own
+    };
+    filled(first, second) == filled(second, first)
 }

@@ -1,26 +1,42 @@
 //! `rstar doctor` in the terminal.
 
 use super::{communication, list, text_table};
-use crate::record::diagnosis::{BuiltKernel, Check, DeviceDiagnosis, Diagnosis, LinkCheck, LinkDiagnosis};
+use crate::record::diagnosis::{
+    BuiltKernel, Check, DeviceDiagnosis, Diagnosis, Finding, LinkCheck, LinkDiagnosis, Verdict,
+};
 use crate::record::result::FailureKind;
 use crate::record::setup::Build;
 
 pub fn render(diagnosis: &Diagnosis) -> String {
-    let mut sections = vec![build(&diagnosis.build, &diagnosis.built_in)];
+    let mut sections = vec![build(&diagnosis.build, &diagnosis.built_in), findings(&diagnosis.findings)];
     sections.extend(diagnosis.devices.iter().map(device));
-    sections.push(match (&diagnosis.links, &diagnosis.nccl) {
-        (Some(found), _) => links(found),
-        (None, Some(version)) => format!("NCCL {version}"),
-        (None, None) => format!("Only links need NCCL. {}", list(&diagnosis.nccl_missing)),
+    sections.extend(diagnosis.links.iter().map(links));
+    sections.push(match (diagnosis.has_failures(), diagnosis.problems.is_empty()) {
+        (true, _) => "Something failed. For a bug report, send the output of `rstar doctor --json`.".into(),
+        (false, false) => "Not ready: see each PROBLEM above.".into(),
+        (false, true) => format!("Ready for `rstar run`. The checks took {:.1} s.", diagnosis.duration_s),
     });
-    sections.extend(diagnosis.problems.iter().map(|problem| format!("Problem: {problem}")));
     sections.join("\n\n")
+}
+
+fn label(verdict: Verdict) -> String {
+    match verdict {
+        Verdict::Ok => "ok",
+        Verdict::Note => "note",
+        Verdict::Problem => "PROBLEM",
+        Verdict::Failed => "FAILED",
+    }
+    .into()
+}
+
+fn findings(findings: &[Finding]) -> String {
+    text_table(findings.iter().map(|finding| vec![label(finding.verdict), finding.topic.clone(), finding.text.clone()]))
 }
 
 fn build(build: &Build, kernels: &[BuiltKernel]) -> String {
     let commit = build.commit.as_ref().map(|commit| format!(" ({commit})")).unwrap_or_default();
     let Some(nvcc) = &build.nvcc else {
-        return format!("rstar {}{commit}, built without GPU kernels; `make build` adds them", build.rstar);
+        return format!("rstar {}{commit}, built without GPU kernels", build.rstar);
     };
     let row = |kernel: &BuiltKernel| {
         let tiles = list(kernel.tiles.iter().map(|tile| tile.name));
@@ -32,38 +48,47 @@ fn build(build: &Build, kernels: &[BuiltKernel]) -> String {
 }
 
 fn device(device: &DeviceDiagnosis) -> String {
-    let mut lines = vec![format!("{}: {}, {} of memory", device.id, device.hardware, device.hardware.memory_bytes)];
-    if let Some(gpu) = &device.hardware.gpu {
-        let driver = gpu.driver.as_deref().unwrap_or("of unknown version (NVML does not answer)");
-        let (major, minor) = gpu.compute_capability;
-        lines.push(format!(" driver {driver}, CUDA {}, compute capability {major}.{minor}", gpu.cuda));
-        lines.extend(gpu.is_slice.then(|| " a MIG slice: its rates are not compared with the whole GPU's".into()));
-    }
-    lines.extend(device.tenant.iter().map(|tenant| format!(" {tenant}; `rstar run` gives no r* until it is free")));
-    lines.extend(device.notes.iter().map(|note| format!(" {note}")));
-    lines.extend((!device.checks.is_empty()).then(|| text_table(device.checks.iter().map(check))));
+    let mut lines = vec![format!("{}: {}", device.id, device.hardware), findings(&device.findings)];
+    let is_alike = |a: &Check, b: &Check| {
+        (&a.kernel, a.precision) == (&b.kernel, b.precision) && a.failure.is_none() && b.failure.is_none()
+    };
+    lines.extend((!device.checks.is_empty()).then(|| text_table(device.checks.chunk_by(is_alike).map(variants))));
     lines.join("\n")
 }
 
-fn check(check: &Check) -> Vec<String> {
-    vec![check.kernel.clone(), check.precision.to_string(), check.tile.clone(), verdict(check.failure, &check.detail)]
+/// One variant that failed, or a run of those of one kernel that did not.
+fn variants(checks: &[Check]) -> Vec<String> {
+    let (first, tiles) = (&checks[0], list(checks.iter().map(|check| &check.tile)));
+    let fix = "`rstar run` leaves it out; please report it";
+    row([first.kernel.clone(), first.precision.to_string()], tiles, first.failure, &first.detail, fix)
 }
 
 fn links(links: &LinkDiagnosis) -> String {
     let row = |check: &LinkCheck| {
-        vec![
-            check.kernel.to_string(),
-            format!("EP{}", check.gpus),
+        let fix = "see `nvidia-smi topo -p2p w`, and report it if that shows OK";
+        row(
+            [check.kernel.to_string(), format!("EP{}", check.gpus)],
             check.scenario.into(),
-            verdict(check.failure, &check.detail),
-        ]
+            check.failure,
+            &check.detail,
+            fix,
+        )
     };
     let mut lines = vec![format!("Links: {}", communication::roster(&links.roster))];
-    lines.extend(links.notes.iter().map(|note| format!(" {note}")));
     lines.extend((!links.checks.is_empty()).then(|| text_table(links.checks.iter().map(row))));
     lines.join("\n")
 }
 
-fn verdict(failure: Option<FailureKind>, detail: &Option<String>) -> String {
-    failure.map_or("ok".into(), |kind| format!("FAILED, {kind}: {}", list(detail)))
+fn row(
+    names: [String; 2],
+    case: String,
+    failure: Option<FailureKind>,
+    detail: &Option<String>,
+    fix: &str,
+) -> Vec<String> {
+    let (verdict, text) = match failure {
+        None => (Verdict::Ok, case),
+        Some(kind) => (Verdict::Failed, format!("{case} {kind}: {}; {fix}", list(detail))),
+    };
+    [label(verdict)].into_iter().chain(names).chain([text]).collect()
 }

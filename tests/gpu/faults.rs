@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Machine, SHORT, TILE_16, TILE_64, assert_within, items, rounds};
+use crate::harness::{Machine, SHORT, TILE_16, TILE_64, TINY, assert_within, items, rounds};
 
 fn survives(fault: &str, tile: &str, kind: &str) {
     let machine = Machine::new(&format!("--fault {fault}")).with_config(&format!("{SHORT}deadline_s = 10"));
@@ -62,6 +62,15 @@ fn another_tenant_makes_the_run_inconclusive() {
 }
 
 #[test]
+fn memory_that_a_grace_host_keeps_is_no_tenant_unless_a_process_holds_it() {
+    let mut machine = Machine::new("--fault numa-memory").with_config(TINY);
+    assert_eq!(machine.sweep("--json").exits(3).json()["tenants"], json!([]));
+    machine.change("--fault numa-memory --fault tenant");
+    let tenant = machine.rstar("doctor --only links --json").exits(0).json()["devices"][0]["tenant"].take();
+    assert_eq!(tenant["memory_bytes"], 20_000_000_000_u64);
+}
+
+#[test]
 fn events_that_disagree_with_the_host_clock_are_refused() {
     assert!(items(&refused_for("timer", "timer_mismatch")["fits"][0]["refused"]).contains(&json!("faster_than_peak")));
 }
@@ -69,7 +78,9 @@ fn events_that_disagree_with_the_host_clock_are_refused() {
 #[test]
 fn throttled_samples_are_labelled_and_kept() {
     let machine = Machine::new("--fault throttle").with_config(SHORT);
-    machine.sweep("").exits(0).says("samples throttled (sw_power_cap)");
+    machine.sweep("").exits(0).says("samples throttled (board_limit, sw_power_cap)");
+    // The average over a second still reads 500 W.
+    machine.rstar("fit out").exits(0).says(", 1000 W");
     assert!(rounds(&machine.result()).iter().all(|round| round["throttled_samples"] == round["samples"]));
 }
 

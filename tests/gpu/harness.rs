@@ -1,8 +1,12 @@
 use std::fs;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
+use rayon::prelude::*;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -26,10 +30,32 @@ idle_ms = 1
 probes = false
 ";
 
+/// One point and one exchange, for tests that need many runs. Its exit code is 3. Keys of `[gpu.links]` may be appended.
+pub const TINY: &str = "[gpu]
+expert_size = { hidden = 128, intermediate = 128 }
+experts = [1]
+rows = [1]
+token_tiles = [16]
+rotate = false
+rounds = 2
+heat_ms = 0
+settle_ms = 0
+point_ms = 1
+sample_ms = 0.25
+[gpu.links]
+tokens = [1]
+hot = 1
+rounds = 1
+samples = 1
+sample_ms = 0.25
+";
+
 /// An emulated machine and a folder to work in.
 pub struct Machine {
     options: String,
     folder: TempDir,
+    /// Where its ranks meet.
+    address: OnceLock<String>,
 }
 
 pub struct Outcome {
@@ -41,7 +67,7 @@ pub struct Outcome {
 impl Machine {
     /// `options` are those of `scripts/emulate`, with a comma for a space within a value.
     pub fn new(options: &str) -> Self {
-        Self { options: options.into(), folder: TempDir::new().unwrap() }
+        Self { options: options.into(), folder: TempDir::new().unwrap(), address: OnceLock::new() }
     }
 
     pub fn change(&mut self, options: &str) {
@@ -95,6 +121,24 @@ impl Machine {
         self.rstar(&format!("run sweep.toml --out out {kernel} {arguments}"))
     }
 
+    /// One of two ranks that run `sweep.toml` into `out`, as `torchrun` would start it.
+    pub fn rank(&self, rank: usize, arguments: &str) -> Command {
+        let mut command = self.command(&format!("run sweep.toml --out out {arguments}"));
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1")]);
+        command
+            .env("NCCL_COMM_ID", self.address.get_or_init(free_address))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    /// The lines of `--calls calls`: a function, and its count or `struck`.
+    pub fn calls(&self) -> Vec<(String, String)> {
+        let text = fs::read_to_string(self.path("calls")).unwrap_or_default();
+        text.lines().filter_map(|line| line.split_once(' ')).map(|(call, count)| (call.into(), count.into())).collect()
+    }
+
     pub fn result(&self) -> Value {
         serde_json::from_slice(&fs::read(self.path("out/result.json")).unwrap()).unwrap()
     }
@@ -112,6 +156,20 @@ impl Machine {
             .filter(|entry| fs::read_link(entry.path().join("cwd")).is_ok_and(|cwd| cwd == folder));
         here.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
+}
+
+/// Below the ports that Linux hands out, above those that rstar derives, and never the same twice.
+fn free_address() -> String {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let first = 29_600 + (std::process::id() % 10) as u16 * 300;
+    let addresses = std::iter::repeat_with(|| format!("127.0.0.1:{}", first + TAKEN.fetch_add(1, Ordering::Relaxed)));
+    addresses.take(300).find(|address| TcpListener::bind(address).is_ok()).expect("no port is free")
+}
+
+/// Emulated runs mostly sleep, so several share a core.
+pub fn in_parallel<C: Sync, T: Send>(cases: &[C], run: impl Fn(&C) -> T + Sync) -> Vec<T> {
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(6).build().unwrap();
+    threads.install(|| cases.par_iter().with_max_len(1).map(&run).collect())
 }
 
 impl From<Output> for Outcome {
@@ -174,6 +232,6 @@ pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(180);
     while !condition() {
         assert!(Instant::now() < deadline, "still waiting until {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(3));
     }
 }

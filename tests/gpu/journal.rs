@@ -1,12 +1,12 @@
 //! Nothing that was measured is lost or overwritten.
 
-use std::fs::OpenOptions;
+use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::harness::{Machine, SHORT, TILE_16, assert_within, rounds, wait_until};
+use crate::harness::{Machine, Outcome, SHORT, TILE_16, assert_within, rounds, wait_until};
 
 fn visits(journal: &str) -> Vec<Value> {
     let entries = journal.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
@@ -59,4 +59,17 @@ fn a_folder_is_locked_and_a_hung_worker_dies_with_its_supervisor() {
     run.kill().unwrap();
     run.wait().unwrap();
     wait_until("the worker is gone", || machine.processes().is_empty());
+}
+
+#[test]
+fn a_worker_whose_supervisor_died_before_it_started_takes_no_request() {
+    let machine = Machine::new("");
+    fs::write(machine.path("requests"), "\"CountGpus\"\n").unwrap();
+    let worker = |supervisor: u32| {
+        let mut worker = machine.command("worker");
+        worker.env("RSTAR_SUPERVISOR", supervisor.to_string()).stdin(File::open(machine.path("requests")).unwrap());
+        Outcome::from(worker.output().unwrap())
+    };
+    worker(std::process::id()).exits(0).says("{\"Ok\":1}");
+    assert_eq!(worker(std::process::id() + 1).exits(2).stdout, "");
 }

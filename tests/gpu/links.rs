@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Machine, Outcome, SHORT, assert_within, items, number};
+use crate::harness::{Machine, Outcome, SHORT, TINY, assert_within, items, number};
 
 /// Few GEMM points and few exchanges. Keys of `[gpu.links]` may be appended.
 pub fn short_with_links() -> String {
@@ -106,11 +106,22 @@ fn without_peer_access_nccl_alone_is_timed() {
 
 #[test]
 fn with_a_missing_or_old_nccl_the_native_kernels_alone_are_timed() {
-    assert_eq!(kernels_timed("--nccl 22105", "NCCL 2.21.5 is too old for this GPU, which needs 2.25.1"), ["native"; 4]);
+    assert_eq!(kernels_timed("--nccl 22501", "NCCL 2.25.1 is too old, as rstar needs 2.26.2"), ["native"; 4]);
     let machine = Machine::new("--gpus 2").with_config(&short_with_links());
     let output = machine.command("run sweep.toml --out out").env("RSTAR_NCCL", "/nowhere/libnccl.so.2").output();
     Outcome::from(output.unwrap()).exits(0).says("NCCL was not found");
     assert!(link_names(&machine.result()).iter().map(|name| &name[..6]).eq(["native"; 4]));
+}
+
+#[test]
+fn a_link_kernel_that_faults_does_not_cost_the_other_its_points() {
+    for (fault, survivor) in [("crash=combine", "nccl"), ("fail=ncclRecv", "native")] {
+        let machine = Machine::new(&format!("--gpus 2 --fault {fault}")).with_config(TINY);
+        machine.sweep("").exits(1).says("links stopped at");
+        let result = machine.result();
+        let points = items(&result["communication"]["points"]).iter();
+        assert_eq!(points.filter(|point| point["kernel"] == survivor && point["op"] != "peer_copy").count(), 4);
+    }
 }
 
 #[test]

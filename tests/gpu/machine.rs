@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Machine, Outcome, SHORT, assert_within, items, rounds};
+use crate::harness::{Machine, Outcome, SHORT, TINY, assert_within, items, rounds};
 
 #[test]
 fn an_old_driver_is_told_the_version_needed() {
@@ -49,4 +49,21 @@ fn points_that_do_not_fit_in_memory_are_named_and_left_out() {
     let machine = Machine::new("--memory-mb 36").with_config(&SHORT.replace("128, 512]", "128, 512, 65536]"));
     machine.sweep("").exits(0).says("left out: 2×65536, 4×65536");
     assert_eq!(items(&machine.result()["points"]).len(), 12);
+}
+
+#[test]
+fn a_sweep_is_cut_to_the_memory_that_is_free_and_a_resumed_run_keeps_its_points() {
+    let config = TINY.replace("rows = [1]", "rows = [1, 131072]").replace("tokens = [1]", "tokens = [1, 8192]");
+    let mut machine = Machine::new("--gpus 2 --memory-mb 200 --fault held-memory=160").with_config(&config);
+    let dropped = ["left out: 1×131072", "exchanges of [8192] tokens do not fit"];
+    machine.sweep("--dry-run").exits(0).says(dropped[0]);
+    assert!(machine.sweep("--dry-run --json").json()["warnings"].to_string().contains(dropped[1]));
+    let stderr = machine.sweep("").exits(3).stderr;
+    assert!(dropped.iter().all(|note| stderr.split_once("Sweeping").unwrap().0.contains(note)), "{stderr}");
+
+    let result = machine.result();
+    machine.change("--gpus 2 --memory-mb 200");
+    machine.sweep("--resume").exits(3).says(dropped[0]);
+    assert_eq!((&machine.result()["points"], items(&result["points"]).len()), (&result["points"], 1));
+    assert_eq!(items(&machine.sweep("--dry-run --json").json()["points"]).len(), 2);
 }

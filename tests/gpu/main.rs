@@ -1,5 +1,7 @@
 //! The release binary against the emulator. `make test` builds both.
 
+mod calls;
+mod doctor;
 mod faults;
 mod field;
 mod harness;
@@ -10,3 +12,4 @@ mod machine;
 mod native;
 mod nodes;
 mod planted;
+mod stops;

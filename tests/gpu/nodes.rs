@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Machine, Outcome, RSTAR, assert_within, items};
+use crate::harness::{Machine, Outcome, RSTAR, TINY, assert_within, items};
 use crate::links::{link_names, short_with_links};
 
 const TWO_NODES: &str = "--gpus 4 --gpus-per-node 2";
@@ -55,13 +55,7 @@ fn without_fabric_memory_only_nccl_crosses_nodes() {
 
 /// Starts one process for each of `arguments` as `torchrun` would, in a job of two ranks. Nothing stops the survivors.
 fn by_hand(machine: &Machine, arguments: &[&str]) -> Vec<Outcome> {
-    let job = machine.path("").file_name().unwrap().to_owned();
-    let start = |(rank, arguments): (usize, &&str)| {
-        let mut command = machine.command(&format!("run sweep.toml --out out {arguments}"));
-        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-        command.envs([("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1")]).env("TORCHELASTIC_RUN_ID", &job);
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    };
+    let start = |(rank, arguments): (usize, &&str)| machine.rank(rank, arguments).spawn().unwrap();
     let ranks: Vec<_> = arguments.iter().enumerate().map(start).collect();
     let outcomes = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap().into()).collect();
     assert_eq!(machine.processes(), [0; 0]);
@@ -89,14 +83,28 @@ fn a_rank_that_never_arrives_ends_the_wait_with_the_address() {
     by_hand(&machine, &[""])
         .remove(0)
         .exits(2)
-        .says("did not meet at 127.0.0.1:2")
-        .says("not every rank arrived within 2 s");
+        .says("did not meet at 127.0.0.1:")
+        .says("not every rank arrived within 2 s; absent: {1}");
+}
+
+#[test]
+fn a_rank_that_finds_no_rank_0_gives_up_at_its_deadline() {
+    let machine = Machine::new("--gpus 2").with_config(&format!("{TINY}start_s = 1"));
+    Outcome::from(machine.rank(1, "").output().unwrap()).exits(2).says("rank 0 did not answer within 1 s");
+}
+
+#[test]
+fn fabric_memory_that_cannot_be_shared_makes_room_for_ipc() {
+    // An arena takes over half of the memory.
+    let machine = Machine::new("--gpus 2 --fabric --memory-mb 40 --fault fail=cuMemImportFromShareableHandle");
+    let machine = machine.with_config(TINY);
+    by_hand(&machine, &["", ""]).remove(0).exits(3).says("peer memory by ipc");
 }
 
 #[test]
 fn a_job_cannot_do_without_a_recent_nccl() {
     let machine = Machine::new("--gpus 2 --gpu h100 --nccl 21403").with_config(&short_with_links());
-    by_hand(&machine, &[""]).remove(0).exits(2).says("NCCL 2.14.3 is too old for this GPU, which needs 2.18.1");
+    by_hand(&machine, &[""]).remove(0).exits(2).says("NCCL 2.14.3 is too old, as rstar needs 2.26.2");
 }
 
 #[test]

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::cli::tell;
 use crate::device::{self, cuda};
+use crate::measure::MeasureError;
 use crate::measure::doctor::this_build;
-use crate::measure::{MeasureError, supervisor};
+use crate::measure::grid::Grid;
+use crate::measure::scout::Scout;
+use crate::record::journal::Journal;
 use crate::record::setup::Setup;
 use crate::spec::catalogue::Catalogue;
-use crate::spec::config::{Config, Regime};
+use crate::spec::config::{Config, Regime, Sweep};
 use crate::spec::hardware::{DeviceChoice, DeviceId, Hardware, Kernel};
 use crate::spec::input::InputError;
 use crate::spec::model::{DEFAULT_MODEL, Model};
@@ -51,6 +54,9 @@ pub struct Arguments {
     /// Go on with the interrupted run in --out
     #[arg(long, requires = "out")]
     pub resume: bool,
+    /// Measure nothing, and write the result that the journal in --out holds. This needs no GPU
+    #[arg(long, requires = "out", conflicts_with_all = ["config", "device", "model", "precision", "kernel", "regime", "seed", "catalogue", "resume", "dry_run"])]
+    replay: bool,
     /// List the points, memory and expected time, and measure nothing
     #[arg(long, conflicts_with = "resume")]
     pub dry_run: bool,
@@ -59,16 +65,29 @@ pub struct Arguments {
     gpu: Option<String>,
 }
 
+/// What the flags and their files ask for, on any device of one kind.
+pub struct Order<'a> {
+    pub arguments: &'a Arguments,
+    config_name: String,
+    sweep: Sweep,
+    catalogue: Catalogue,
+    model: Model,
+}
+
 impl Arguments {
+    pub fn folder_to_replay(&self) -> Option<&Path> {
+        self.out.as_deref().filter(|_| self.replay)
+    }
+
     pub fn folder(&self, id: DeviceId) -> PathBuf {
         let name = format!("{}-{id}", humantime::format_rfc3339_seconds(SystemTime::now())).replace(':', "");
         self.out.clone().unwrap_or_else(|| Path::new("rstar-results").join(name))
     }
 
-    pub fn setup(&self, id: DeviceId) -> Result<Setup, MeasureError> {
-        // Files and names are checked before the driver is started, which can take seconds.
+    /// Files and names are checked before the driver is started, which can take seconds.
+    pub fn order(&self, is_gpu: bool) -> Result<Order<'_>, MeasureError> {
         let config = Config::find(&self.config)?;
-        let mut sweep = config.sweep(id != DeviceId::Cpu)?;
+        let mut sweep = config.sweep(is_gpu)?;
         let catalogue = Catalogue::load(self.catalogue.as_deref())?;
         let mut model = Model::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?;
         sweep.expert_size = sweep.expert_size.filter(|_| self.model.is_none());
@@ -84,23 +103,10 @@ impl Arguments {
         if !self.regime.is_empty() {
             sweep.regimes = Vec::from_iter(self.regime.iter().copied().collect::<BTreeSet<_>>());
         }
-
-        let device = self.hardware(id, &catalogue)?;
-        let is_whole_gpu = device.gpu.as_ref().is_some_and(|gpu| !gpu.is_slice);
-        let kernels = self.choose_kernels(&device)?;
-        Ok(Setup {
-            build: this_build(),
-            datasheet: catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
-            precision: kernels[0].precision,
-            kernels,
-            device,
-            model,
-            config_name: config.name,
-            config: sweep,
-        })
+        Ok(Order { arguments: self, config_name: config.name, sweep, catalogue, model })
     }
 
-    fn hardware(&self, id: DeviceId, catalogue: &Catalogue) -> Result<Hardware, MeasureError> {
+    fn hardware(&self, id: DeviceId, catalogue: &Catalogue, scout: &mut Scout) -> Result<Hardware, MeasureError> {
         if id != DeviceId::Cpu {
             cuda::built::built()?;
             if let Some(key) = &self.gpu {
@@ -113,7 +119,7 @@ impl Arguments {
                 return Ok(catalogue.get(DRY_RUN_GPU)?.as_hardware());
             }
         }
-        Ok(supervisor::describe(id)?)
+        Ok(scout.describe(id)?)
     }
 
     /// All that fit, at the precision asked for or else the default.
@@ -135,9 +141,44 @@ impl Arguments {
         let lines = Vec::from_iter(choices.chain(device::absent_kernels(device, None))).join("\n  ");
         Err(InputError(format!("rstar has no such kernel and precision for {}:\n  {lines}", device.name)).into())
     }
+}
 
-    /// Why a kernel that would have run is missing.
-    pub fn absences(&self, setup: &Setup) -> Vec<String> {
-        if self.kernel.is_empty() { device::absent_kernels(&setup.device, Some(setup.precision)) } else { Vec::new() }
+impl Order<'_> {
+    pub fn scout(&self) -> Scout {
+        Scout::new(Duration::from_secs_f64(self.sweep.deadline_s))
+    }
+
+    pub fn setup(&self, id: DeviceId, scout: &mut Scout) -> Result<Setup, MeasureError> {
+        let device = self.arguments.hardware(id, &self.catalogue, scout)?;
+        let is_whole_gpu = device.gpu.as_ref().is_some_and(|gpu| !gpu.is_slice);
+        let kernels = self.arguments.choose_kernels(&device)?;
+        Ok(Setup {
+            build: this_build(),
+            datasheet: self.catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
+            precision: kernels[0].precision,
+            kernels,
+            device,
+            free_memory_bytes: None,
+            model: self.model.clone(),
+            config_name: self.config_name.clone(),
+            config: self.sweep.clone(),
+        })
+    }
+
+    /// The points that fit the memory that is free now, or that was when the run in `folder` began.
+    pub fn grid(&self, mut setup: Setup, id: DeviceId, folder: &Path, mut scout: Scout) -> Result<Grid, MeasureError> {
+        if let (DeviceId::Cuda(gpu), true) = (id, setup.has_installed_gpu()) {
+            let planned = self.arguments.resume.then(|| Journal::planned_free_memory(folder)).flatten();
+            setup.free_memory_bytes = match planned.map_or_else(|| scout.free_memory(gpu), Ok) {
+                // A GPU that another process holds can still be planned for.
+                Err(_) if self.arguments.dry_run => None,
+                free => Some(free?),
+            };
+        }
+        let mut grid = Grid::new(setup)?;
+        if self.arguments.kernel.is_empty() {
+            grid.warnings.extend(device::absent_kernels(&grid.setup.device, Some(grid.setup.precision)));
+        }
+        Ok(grid)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, result, sys};
 
+use super::status::{Named, wait_for};
 use crate::device::{DeviceError, unplanned};
 use crate::spec::units::Bytes;
 
@@ -26,7 +27,7 @@ impl Buffer {
                 "the GPU has no room for another {}; stop what else uses it, or sweep fewer experts or rows",
                 Bytes(len)
             ))),
-            Err(error) => Err(error.into()),
+            Err(error) => Err(error).named("cuMemAlloc"),
         }
     }
 
@@ -41,6 +42,11 @@ impl Buffer {
         Self { stream: stream.clone(), base, len, is_owned: false }
     }
 
+    pub fn never_freed(mut self) -> Self {
+        self.is_owned = false;
+        self
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }
@@ -52,30 +58,31 @@ impl Buffer {
 
     pub fn set(&self, len: u64, byte: u8) -> Result<(), DeviceError> {
         // SAFETY: the span is within this allocation, which outlives the stream's work (see `drop`).
-        Ok(unsafe { result::memset_d8_async(self.span(0, len)?, byte, len as usize, self.stream.cu_stream()) }?)
+        unsafe { result::memset_d8_async(self.span(0, len)?, byte, len as usize, self.stream.cu_stream()) }
+            .named("cuMemsetD8Async")
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), DeviceError> {
         let target = self.span(offset, bytes.len() as u64)?;
         if !bytes.is_empty() {
             // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
-            unsafe { result::memcpy_htod_async(target, bytes, self.stream.cu_stream()) }?;
+            unsafe { result::memcpy_htod_async(target, bytes, self.stream.cu_stream()) }.named("cuMemcpyHtoDAsync")?;
         }
-        Ok(self.stream.synchronize()?)
+        wait_for(&self.stream)
     }
 
     /// The two ranges must not overlap, or the bytes copied are undefined.
     pub fn copy_from(&self, offset: u64, source: &Self, source_offset: u64, len: u64) -> Result<(), DeviceError> {
         let (to, from) = (self.span(offset, len)?, source.span(source_offset, len)?);
         // SAFETY: both spans are within their allocations, which outlive the stream's work (see `drop`).
-        Ok(unsafe { result::memcpy_dtod_async(to, from, len as usize, self.stream.cu_stream()) }?)
+        unsafe { result::memcpy_dtod_async(to, from, len as usize, self.stream.cu_stream()) }.named("cuMemcpyDtoDAsync")
     }
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), DeviceError> {
         let source = self.span(offset, bytes.len() as u64)?;
         // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
-        unsafe { result::memcpy_dtoh_async(bytes, source, self.stream.cu_stream()) }?;
-        Ok(self.stream.synchronize()?)
+        unsafe { result::memcpy_dtoh_async(bytes, source, self.stream.cu_stream()) }.named("cuMemcpyDtoHAsync")?;
+        wait_for(&self.stream)
     }
 
     /// Repeats the first `period` bytes to the end of the buffer.

@@ -41,6 +41,8 @@ const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 type Status = c_int;
 type Object = *mut c_void;
 type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> Status;
+/// A function that sets an attribute, and its name.
+type Setter = (&'static str, SetAttribute);
 
 /// `cublasLtMatmulHeuristicResult_t`.
 #[derive(Clone, Copy, Default)]
@@ -122,23 +124,23 @@ pub fn product_scale(precision: Precision) -> f64 {
 }
 
 impl Api {
-    fn check(&self, status: Status) -> Result<(), DeviceError> {
+    fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {
         if status == 0 {
             return Ok(());
         }
         // SAFETY: this gives a static, terminated string for any status.
         let name = unsafe { CStr::from_ptr((self.cublasLtGetStatusName)(status)) };
-        Err(DeviceError::Fault(name.to_string_lossy().into_owned()))
+        Err(DeviceError::Fault(format!("{call} gave {}", name.to_string_lossy())))
     }
 
-    fn create(&self, call: impl FnOnce(*mut Object) -> Status) -> Result<Object, DeviceError> {
+    fn create(&self, name: &str, call: impl FnOnce(*mut Object) -> Status) -> Result<Object, DeviceError> {
         let mut object = null_mut();
-        self.check(call(&raw mut object)).map(|()| object)
+        self.check(name, call(&raw mut object)).map(|()| object)
     }
 
-    fn set<T>(&self, setter: SetAttribute, object: Object, attribute: c_int, value: T) -> Result<(), DeviceError> {
+    fn set<T>(&self, (name, setter): Setter, object: Object, attribute: c_int, value: T) -> Result<(), DeviceError> {
         // SAFETY: the object is live and of the setter's kind, and the library checks the value's size.
-        self.check(unsafe { setter(object, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) })
+        self.check(name, unsafe { setter(object, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) })
     }
 }
 
@@ -160,10 +162,11 @@ struct Matrices(&'static Api, Object);
 impl Matrices {
     fn new(api: &'static Api, element: c_int, rows: u32, columns: u32, count: u32) -> Result<Self, DeviceError> {
         // SAFETY: the pointer is to a live handle.
-        let layout = api.create(|out| unsafe {
+        let layout = api.create("cublasLtMatrixLayoutCreate", |out| unsafe {
             (api.cublasLtMatrixLayoutCreate)(out, element, rows.into(), columns.into(), rows.into())
         })?;
-        let (matrices, setter) = (Self(api, layout), api.cublasLtMatrixLayoutSetAttribute);
+        let (matrices, setter) =
+            (Self(api, layout), ("cublasLtMatrixLayoutSetAttribute", api.cublasLtMatrixLayoutSetAttribute));
         api.set(setter, layout, LAYOUT_BATCH_COUNT, count as i32)?;
         api.set(setter, layout, LAYOUT_BATCH_OFFSET, i64::from(rows) * i64::from(columns)).map(|()| matrices)
     }
@@ -182,17 +185,19 @@ impl Blas {
         // SAFETY: each pointer is to a live handle.
         let (handle, operation, preference) = unsafe {
             (
-                api.create(|out| (api.cublasLtCreate)(out))?,
-                api.create(|out| (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, R_32F))?,
-                api.create(|out| (api.cublasLtMatmulPreferenceCreate)(out))?,
+                api.create("cublasLtCreate", |out| (api.cublasLtCreate)(out))?,
+                api.create("cublasLtMatmulDescCreate", |out| (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, R_32F))?,
+                api.create("cublasLtMatmulPreferenceCreate", |out| (api.cublasLtMatmulPreferenceCreate)(out))?,
             )
         };
-        api.set(api.cublasLtMatmulDescSetAttribute, operation, DESC_TRANSA, OP_T)?;
-        api.set(api.cublasLtMatmulPreferenceSetAttribute, preference, PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES)?;
+        let set_operation = ("cublasLtMatmulDescSetAttribute", api.cublasLtMatmulDescSetAttribute);
+        let set_preference = ("cublasLtMatmulPreferenceSetAttribute", api.cublasLtMatmulPreferenceSetAttribute);
+        api.set(set_operation, operation, DESC_TRANSA, OP_T)?;
+        api.set(set_preference, preference, PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES)?;
         let scale = Buffer::holding(stream, &[TENSOR_SCALE])?;
         if precision == Precision::Fp8 {
             for attribute in DESC_SCALE_POINTERS {
-                api.set(api.cublasLtMatmulDescSetAttribute, operation, attribute, scale.span(0, 4)?)?;
+                api.set(set_operation, operation, attribute, scale.span(0, 4)?)?;
             }
         }
         let input_type = if precision == Precision::Fp8 { R_8F_E4M3 } else { R_16BF };
@@ -227,7 +232,7 @@ impl Blas {
             let copy = operands.weights[pool].values.span(u64::from(copy) * copy_bytes, copy_bytes)?;
             let (workspace, stream) = (self.workspace.span(0, WORKSPACE_BYTES)?, self.stream.cu_stream());
             // SAFETY: every object is live, each span was checked against its layout, and with beta 0 C is not read.
-            api.check(unsafe {
+            api.check("cublasLtMatmul", unsafe {
                 (api.cublasLtMatmul)(
                     self.handle,
                     self.operation,
@@ -256,7 +261,7 @@ impl Blas {
         let wanted = 1 + ALGORITHMS.iter().position(|known| *known == name).unwrap_or(0) as c_int;
         let (mut found, mut count) = ([Suggestion::default(); ALGORITHMS.len()], 0);
         // SAFETY: every object is live, and `found` has room for `wanted` suggestions.
-        self.api.check(unsafe {
+        self.api.check("cublasLtMatmulAlgoGetHeuristic", unsafe {
             (self.api.cublasLtMatmulAlgoGetHeuristic)(
                 self.handle,
                 self.operation,

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
 
 use super::built::built;
-use super::nvml;
+use super::status::{Named, explain};
 use crate::device::DeviceError;
 use crate::spec::hardware::{GpuDetails, Hardware};
 use crate::spec::units::{Bytes, Mhz, Tbps};
@@ -21,13 +21,6 @@ pub struct CudaVersion(pub i32);
 impl std::fmt::Display for CudaVersion {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{}.{}", self.0 / 1000, self.0 % 1000 / 10)
-    }
-}
-
-impl From<DriverError> for DeviceError {
-    fn from(error: DriverError) -> Self {
-        let meaning = error.error_string().map(|text| text.to_string_lossy().into_owned()).unwrap_or_default();
-        Self::Fault(format!("{:?} ({meaning})", error.0))
     }
 }
 
@@ -52,19 +45,21 @@ pub fn start() -> Result<CudaVersion, DeviceError> {
         };
         return Err(DeviceError::Unusable(format!("{cause}; `--device cpu` measures this host instead")));
     }
-    let broken = |error: DriverError| {
+    let broken = |call, error: DriverError| {
         let fix = match error.0 {
             sys::CUresult::CUDA_ERROR_NO_DEVICE => "check CUDA_VISIBLE_DEVICES, and that this job was given a GPU",
             sys::CUresult::CUDA_ERROR_STUB_LIBRARY => "take the CUDA toolkit's stubs folder off LD_LIBRARY_PATH",
             _ => "see whether nvidia-smi works; if it does not, the node needs a reboot or its driver reinstalled",
         };
-        DeviceError::Unusable(format!("the NVIDIA driver does not start: {:?}; {fix}", error.0))
+        DeviceError::Unusable(format!("the NVIDIA driver does not start: {}; {fix}", explain(call, error)))
     };
     let mut version = 0;
     // SAFETY: the pointer is to a live integer, and this call is allowed before cuInit.
-    unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().map_err(broken)?;
+    unsafe { sys::cuDriverGetVersion(&raw mut version) }
+        .result()
+        .map_err(|error| broken("cuDriverGetVersion", error))?;
     check_version(CudaVersion(version), built().ok().map(|kernels| kernels.nvcc_release.0))?;
-    result::init().map_err(broken)?;
+    result::init().map_err(|error| broken("cuInit", error))?;
     Ok(CudaVersion(version))
 }
 
@@ -85,7 +80,7 @@ fn check_version(driver: CudaVersion, nvcc_major: Option<u32>) -> Result<(), Dev
 
 pub fn count() -> Result<u32, DeviceError> {
     start()?;
-    Ok(result::device::get_count()? as u32)
+    Ok(result::device::get_count().named("cuDeviceGetCount")? as u32)
 }
 
 pub fn describe(index: u32) -> Result<Hardware, DeviceError> {
@@ -95,17 +90,18 @@ pub fn describe(index: u32) -> Result<Hardware, DeviceError> {
             "there is no cuda:{index}, as this process sees {count} GPU(s); check --device and CUDA_VISIBLE_DEVICES"
         )));
     }
-    let device = result::device::get(index as i32)?;
+    let device = result::device::get(index as i32).named("cuDeviceGet")?;
+    let attribute = |which| {
+        // SAFETY: `device` came from cuDeviceGet.
+        unsafe { result::device::get_attribute(device, which) }.named("cuDeviceGetAttribute").map(|value| value as u32)
+    };
     // SAFETY: `device` came from cuDeviceGet.
-    let attribute = |which| unsafe { result::device::get_attribute(device, which) }.map(|value| value as u32);
-    // SAFETY: as above.
-    let memory = unsafe { result::device::total_mem(device) }?;
-    let name = result::device::get_name(device)?;
-    let uuid =
-        format!("GPU-{}", uuid::Uuid::from_bytes(result::device::get_uuid(device)?.bytes.map(|byte| byte as u8)));
+    let memory = unsafe { result::device::total_mem(device) }.named("cuDeviceTotalMem")?;
+    let name = result::device::get_name(device).named("cuDeviceGetName")?;
+    let uuid = result::device::get_uuid(device).named("cuDeviceGetUuid")?;
+    let uuid = format!("GPU-{}", uuid::Uuid::from_bytes(uuid.bytes.map(|byte| byte as u8)));
     let memory_hertz = f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1e3;
     let bus_bytes = f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
-    let board = nvml::board(&uuid);
     let gpu = GpuDetails {
         compute_capability: (
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
@@ -115,9 +111,9 @@ pub fn describe(index: u32) -> Result<Hardware, DeviceError> {
         // Memory moves data on both edges of its clock.
         memory_tbps: Tbps(2.0 * memory_hertz * bus_bytes / 1e12),
         cuda: version.to_string(),
-        driver: board.driver,
-        power_limit_w: board.power_limit_w,
-        is_slice: board.is_partitioned || name.contains(" MIG "),
+        driver: None,
+        power_limit_w: None,
+        is_slice: name.contains(" MIG "),
         is_emulated: is_emulated(),
         uuid,
     };

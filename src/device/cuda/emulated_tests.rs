@@ -3,7 +3,10 @@
 use std::process::Command;
 use std::{env, thread};
 
+use super::buffer::Buffer;
+use super::layout::Scaled;
 use super::native::PARTIALS_BYTES;
+use super::operands::check_variety;
 use super::{Gpu, describe, kernels};
 use crate::device::{Device, Output};
 use crate::spec::hardware::Tile;
@@ -33,7 +36,7 @@ fn on_emulated(machines: &[&str], test: impl FnOnce()) {
 fn open(precision: Precision, experts: u32) -> Gpu {
     let (shape, tile) = (GemmShape { n: 256, k: 256 }, Tile { name: String::new(), tokens: 16 });
     let work = Work { kernel: String::new(), shape, rows: vec![1], tile, copies: experts };
-    Gpu::open(0, &Workspace::holding(precision, 1, [work])).unwrap()
+    Gpu::open(0, &Workspace::holding(precision, 1, [work]), false).unwrap()
 }
 
 /// Bytes or FLOPs a second, once the cache has settled.
@@ -86,7 +89,7 @@ fn native_is_right_when_clusters_share_long_tiles_and_lowers_its_flags() {
             let work = Work { kernel: kernel.name, shape, rows, tile, copies: 2 };
             let cells_of = |(expert, &rows)| (0..rows).map(move |row| Cell { expert, row, column: row * 37 % shape.n });
             let cells: Vec<_> = (0..).zip(&work.rows).flat_map(cells_of).collect();
-            let mut gpu = Gpu::open(0, &Workspace::holding(kernel.precision, 1, [work.clone()])).unwrap();
+            let mut gpu = Gpu::open(0, &Workspace::holding(kernel.precision, 1, [work.clone()]), false).unwrap();
             assert!(gpu.run_once(&work, &cells).unwrap().iter().all(Output::is_right), "{}", kernel.precision);
 
             let partials = &gpu.partials.get().unwrap().0;
@@ -97,6 +100,43 @@ fn native_is_right_when_clusters_share_long_tiles_and_lowers_its_flags() {
             let is_used = |bytes: &&&[u8]| bytes.iter().any(|&byte| byte != 0);
             assert!(sums.iter().filter(is_used).count() >= 3);
             assert_eq!(flags.iter().filter(is_used).count(), 0);
+        }
+    });
+}
+
+#[test]
+fn operands_that_read_back_constant_are_a_fault() {
+    on_emulated(&["--gpu b200"], || {
+        let gpu = open(Precision::Fp8, 1);
+        let weights = &gpu.operands.weights[0].values;
+        assert_eq!(check_variety(weights), Ok(()));
+        weights.set(weights.len(), 0x38).unwrap();
+        assert!(check_variety(weights).is_err());
+    });
+}
+
+/// Only the last expert of the last copy has rows and weights. The rest stays unwritten, and so NaN and free of cost.
+#[test]
+fn weights_beyond_4_gib_are_found_within_a_launch_and_between_copies() {
+    on_emulated(&["--gpu b200", "--gpu h100"], || {
+        let (shape, experts) = (GemmShape { n: 256, k: 4096 }, 4100);
+        let in_fp8 =
+            kernels(&describe(0).unwrap()).unwrap().into_iter().filter(|kernel| kernel.precision == Precision::Fp8);
+        for kernel in in_fp8 {
+            let one = Work { kernel: kernel.name, shape, rows: vec![3], tile: kernel.tiles[0].clone(), copies: 1 };
+            let mut gpu = Gpu::open(0, &Workspace::holding(Precision::Fp8, 1, [one.clone()]), false).unwrap();
+            let Scaled { values, scales } = &mut gpu.operands.weights[0];
+            assert!((experts - 1) * values.len() > 1 << 32);
+            for expert in [values, scales] {
+                let pool = Buffer::new(&gpu.stream, 2 * experts * expert.len()).unwrap();
+                pool.copy_from(pool.len() - expert.len(), expert, 0, expert.len()).unwrap();
+                *expert = pool;
+            }
+            gpu.workspace.pools[0].experts = 2 * experts;
+
+            let work = Work { rows: [vec![0; experts as usize - 1], vec![3]].concat(), copies: 2, ..one };
+            let cells = [(0, 0), (2, 255)].map(|(row, column)| Cell { expert: experts as u32 - 1, row, column });
+            assert!(gpu.run_once(&work, &cells).unwrap().iter().all(Output::is_right), "{}", work.kernel);
         }
     });
 }

@@ -9,6 +9,7 @@ use cudarc::driver::{CudaFunction, CudaStream};
 use cudarc::nvrtc::Ptx;
 
 use super::built::{Architecture, Portable};
+use super::status::{Named, refusal};
 use crate::device::DeviceError;
 
 /// A loaded kernel, with the stream and the grid that it is launched on.
@@ -38,6 +39,10 @@ pub fn argument<T>(value: &T) -> *mut c_void {
     ptr::from_ref(value).cast_mut().cast()
 }
 
+fn load(stream: &CudaStream, image: Ptx, entry: &str) -> Result<CudaFunction, DeviceError> {
+    stream.context().load_module(image).named("cuModuleLoadData")?.load_function(entry).named("cuModuleGetFunction")
+}
+
 impl Function {
     pub fn of_portable(
         stream: &Arc<CudaStream>,
@@ -45,28 +50,25 @@ impl Function {
         blocks: u32,
         threads: u32,
     ) -> Result<Self, DeviceError> {
-        let (major, minor) = stream.context().compute_capability()?;
+        let (major, minor) = stream.context().compute_capability().named("cuDeviceGetAttribute")?;
         let image = match Architecture::of((major as u32, minor as u32)) {
             Some(Architecture::Blackwell) => Ptx::from_binary(kernel.blackwell.to_vec()),
             Some(Architecture::Hopper) => Ptx::from_binary(kernel.hopper.to_vec()),
             None => Ptx::from_src(kernel.ptx),
         };
-        let function = stream.context().load_module(image).and_then(|module| module.load_function(kernel.entry));
-        let function = function.map_err(|error| {
-            DeviceError::Unusable(format!(
-                "the driver cannot load this build's kernels: {:?}; try a newer one",
-                error.0
-            ))
-        })?;
+        let function = load(stream, image, kernel.entry)
+            .map_err(refusal("the driver cannot load this build's kernels", "try a newer one"))?;
         Ok(Self { stream: stream.clone(), function, grid: Grid { blocks, threads, cluster: 1, shared_bytes: 0 } })
     }
 
     pub fn of_cubin(stream: &Arc<CudaStream>, cubin: &[u8], entry: &str, grid: Grid) -> Result<Self, DeviceError> {
-        let function = stream.context().load_module(Ptx::from_binary(cubin.to_vec()))?.load_function(entry)?;
-        function.set_attribute(
-            CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            grid.shared_bytes as i32,
-        )?;
+        let function = load(stream, Ptx::from_binary(cubin.to_vec()), entry)?;
+        function
+            .set_attribute(
+                CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                grid.shared_bytes as i32,
+            )
+            .named("cuFuncSetAttribute")?;
         Ok(Self { stream: stream.clone(), function, grid })
     }
 
@@ -97,7 +99,8 @@ impl Function {
         };
         let function = self.function.cu_function();
         // SAFETY: the config and its attribute outlive the call, and the caller vouches for the arguments.
-        Ok(unsafe { sys::cuLaunchKernelEx(&raw const config, function, arguments.as_mut_ptr(), ptr::null_mut()) }
-            .result()?)
+        unsafe { sys::cuLaunchKernelEx(&raw const config, function, arguments.as_mut_ptr(), ptr::null_mut()) }
+            .result()
+            .named("cuLaunchKernelEx")
     }
 }

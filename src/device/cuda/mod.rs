@@ -23,6 +23,7 @@ pub mod nvml;
 mod offer;
 mod operands;
 mod probe;
+mod status;
 mod tensor_map;
 mod timer;
 
@@ -43,10 +44,12 @@ use self::native::Partials;
 use self::nvml::Monitor;
 use self::operands::Operands;
 use self::probe::{Multiplier, Reader};
+use self::status::{Named, refusal, wait_for};
 use self::timer::Timer;
 use super::{Batch, Device, DeviceError, Output, pool_for, unplanned};
 use crate::spec::hardware::Hardware;
 use crate::spec::threshold::Rates;
+use crate::spec::units::Bytes;
 use crate::spec::workload::{Cell, Probe, Work, Workspace};
 
 pub struct Gpu {
@@ -80,17 +83,25 @@ fn get_or_make<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, DeviceErr
 
 /// The one stream that all of a process's work is on.
 fn open_stream(index: u32) -> Result<Arc<CudaStream>, DeviceError> {
-    let context = CudaContext::new(index as usize).map_err(|error| {
-        let fix = "see in nvidia-smi whether another process holds it exclusively or has filled its memory";
-        DeviceError::Unusable(format!("cannot open cuda:{index}: {:?}; {fix}", error.0))
-    })?;
+    let fix = "see in nvidia-smi whether another process holds it exclusively or has filled its memory";
+    let calls = "cuDevicePrimaryCtxRetain (or cuInit, cuDeviceGet, cuDeviceGetAttribute or cuCtxSetCurrent)";
+    let context = CudaContext::new(index as usize).named(calls);
+    let context = context.map_err(refusal(&format!("cannot open cuda:{index}"), fix))?;
     // SAFETY: tracking orders work between streams, and there is only one.
     unsafe { context.disable_event_tracking() };
-    Ok(context.new_stream()?)
+    context.new_stream().named("cuStreamCreate")
+}
+
+/// The memory that a process can allocate once it has its context.
+pub fn free_memory(index: u32) -> Result<Bytes, DeviceError> {
+    driver::start()?;
+    let (free, _) = open_stream(index)?.context().mem_get_info().named("cuMemGetInfo")?;
+    Ok(Bytes(free as u64))
 }
 
 impl Gpu {
-    pub fn open(index: u32, workspace: &Workspace) -> Result<Self, DeviceError> {
+    /// Succeeds only on a GPU that can fill, copy, replay and time, so that a later fault is a kernel's own.
+    pub fn open(index: u32, workspace: &Workspace, with_sensors: bool) -> Result<Self, DeviceError> {
         let hardware = describe(index)?;
         let gpu = hardware.gpu.as_ref().ok_or_else(|| unplanned("a GPU has no details"))?;
         let mut variants = offer::variants(built()?, &hardware);
@@ -103,13 +114,13 @@ impl Gpu {
             driver: driver::start()?,
             variants: variants.into_iter().map(|variant| (variant, OnceCell::new())).collect(),
             workspace: workspace.clone(),
-            monitor: Monitor::start(gpu.uuid.clone()),
+            monitor: Monitor::start(with_sensors.then(|| gpu.uuid.clone())),
             operands: Operands::new(&stream, hardware.processors, layout, workspace)?,
             partials: OnceCell::new(),
             blas: OnceCell::new(),
             reader: OnceCell::new(),
             multiplier: OnceCell::new(),
-            timer: Timer::new(&stream, hardware.processors)?,
+            timer: Timer::new(&stream, hardware.processors)?.checked()?,
             hardware,
             stream,
         })
@@ -175,7 +186,7 @@ impl Device for Gpu {
         let launcher = self.launcher(work, pool)?;
         self.operands.poison_output(work)?;
         launcher(copy)?;
-        self.stream.synchronize()?;
+        wait_for(&self.stream)?;
         let (layout, scale) = match work.kernel.as_str() {
             cublaslt::NAME => (self.operands.layout.unscaled(), cublaslt::product_scale(self.workspace.precision)),
             _ => (self.operands.layout, 1.0),

@@ -3,6 +3,7 @@
 //! Communicators are non-blocking, so that they can be aborted at a deadline. They launch from a thread of their own,
 //! so every call here polls until NCCL is done with it; only then is the work on the stream.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::ptr::{null, null_mut};
@@ -58,6 +59,9 @@ const NON_BLOCKING: Config = Config {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(c_int);
 
+/// Before this, a non-blocking communicator's first call crashes if it follows a collective on another one.
+const OLDEST: Version = Version(22602);
+
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         // Releases before 2.9 gave the minor number one digit.
@@ -102,27 +106,20 @@ impl Nccl {
         let api = Api::resolve(library).map_err(|name| format!("this NCCL is too old to have {name}"))?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
-        unsafe { (api.ncclGetVersion)(&raw mut version) };
-        Ok(Self { api, version: Version(version) })
-    }
-
-    pub fn check_version(&self, compute_capability_major: i32) -> Result<(), DeviceError> {
-        // 2.18 brought `ncclCommSplit`, and 2.25 Blackwell.
-        let needed = Version(if compute_capability_major >= 10 { 22501 } else { 21801 });
-        if self.version >= needed {
-            return Ok(());
+        let status = unsafe { (api.ncclGetVersion)(&raw mut version) };
+        let nccl = Self { api, version: Version(version) };
+        nccl.check("ncclGetVersion", status).map_err(|error| format!("this NCCL is broken ({error})"))?;
+        if nccl.version < OLDEST {
+            return Err(format!("NCCL {} is too old, as rstar needs {OLDEST}", nccl.version));
         }
-        Err(DeviceError::Unusable(format!(
-            "NCCL {} is too old for this GPU, which needs {needed}; {HOW_TO_GET}",
-            self.version
-        )))
+        Ok(nccl)
     }
 
-    /// With `NCCL_COMM_ID` set, every rank gets the same id from this. Without, one rank's must be handed round.
+    /// One rank makes it, and all ranks join by it.
     pub fn unique_id(&self) -> Result<Vec<u8>, DeviceError> {
         let mut id = UniqueId([0; 128]);
         // SAFETY: the pointer is to a live id.
-        self.check(unsafe { (self.api.ncclGetUniqueId)(&raw mut id) })?;
+        self.check("ncclGetUniqueId", unsafe { (self.api.ncclGetUniqueId)(&raw mut id) })?;
         Ok(id.0.into())
     }
 
@@ -139,12 +136,12 @@ impl Nccl {
         let status = unsafe {
             (self.api.ncclCommInitRankConfig)(&raw mut comm, ranks as c_int, id, rank as c_int, &raw mut config)
         };
-        self.check(status)?;
-        let communicator = Communicator { nccl: self, comm, rank, ranks, patience };
+        self.check("ncclCommInitRankConfig", status)?;
+        let communicator = Communicator { nccl: self, comm: comm.into(), rank, ranks, patience };
         communicator.settle("not every rank arrived").map(|()| communicator)
     }
 
-    fn check(&self, status: Status) -> Result<(), DeviceError> {
+    fn check(&self, call: &str, status: Status) -> Result<(), DeviceError> {
         if status == SUCCESS || status == IN_PROGRESS {
             return Ok(());
         }
@@ -154,7 +151,7 @@ impl Nccl {
                 .map(|text| CStr::from_ptr(text))
         };
         Err(DeviceError::Fault(
-            format!("NCCL: {} {}", name.to_string_lossy(), detail.to_string_lossy()).trim_end().into(),
+            format!("{call} gave {} {}", name.to_string_lossy(), detail.to_string_lossy()).trim_end().into(),
         ))
     }
 }
@@ -162,7 +159,8 @@ impl Nccl {
 /// It is never destroyed, since that waits for every peer. The worker process ends instead.
 pub struct Communicator {
     nccl: &'static Nccl,
-    comm: Comm,
+    /// Null once it is aborted, which frees it. NCCL refuses null.
+    comm: Cell<Comm>,
     rank: u32,
     pub ranks: u32,
     patience: Duration,
@@ -183,14 +181,14 @@ impl Communicator {
         let (color, mut config) = (if self.rank < ranks { 0 } else { NO_COLOR }, NON_BLOCKING);
         // SAFETY: the communicator is live and settled, and NCCL copies the config before it returns.
         let status = unsafe {
-            (self.nccl.api.ncclCommSplit)(self.comm, color, self.rank as c_int, child.as_ptr(), &raw mut config)
+            (self.nccl.api.ncclCommSplit)(self.comm.get(), color, self.rank as c_int, child.as_ptr(), &raw mut config)
         };
-        self.nccl.check(status)?;
+        self.nccl.check("ncclCommSplit", status)?;
         self.settle("a rank did not join its group")?;
         if color == NO_COLOR {
             return Ok(None);
         }
-        let child = Self { comm: child.load(Ordering::Acquire), ranks, ..*self };
+        let child = Self { comm: child.load(Ordering::Acquire).into(), ranks, ..*self };
         child.settle("a rank did not join its group").map(|()| Some(child))
     }
 
@@ -203,29 +201,31 @@ impl Communicator {
         receives: &[Block],
     ) -> Result<(), DeviceError> {
         let api = &self.nccl.api;
-        let post = |call: unsafe extern "C" fn(u64, usize, c_int, c_int, Comm, CUstream) -> Status,
+        let post = |name: &str,
+                    call: unsafe extern "C" fn(u64, usize, c_int, c_int, Comm, CUstream) -> Status,
                     blocks: &[Block]| {
             (0..).zip(blocks).filter(|(_, block)| block.len > 0).try_for_each(|(peer, block)| {
                 let address = buffer.span(block.offset, block.len)?;
                 // SAFETY: the span was checked, and the buffer waits for the stream before it is freed.
-                self.nccl
-                    .check(unsafe { call(address, block.len as usize, UINT8, peer, self.comm, stream.cu_stream()) })
+                self.nccl.check(name, unsafe {
+                    call(address, block.len as usize, UINT8, peer, self.comm.get(), stream.cu_stream())
+                })
             })
         };
         // SAFETY: this takes no arguments.
-        self.nccl.check(unsafe { (api.ncclGroupStart)() })?;
-        let posted = post(api.ncclSend, sends).and_then(|()| post(api.ncclRecv, receives));
+        self.nccl.check("ncclGroupStart", unsafe { (api.ncclGroupStart)() })?;
+        let posted = post("ncclSend", api.ncclSend, sends).and_then(|()| post("ncclRecv", api.ncclRecv, receives));
         // SAFETY: this ends the group started above.
-        self.nccl.check(unsafe { (api.ncclGroupEnd)() })?;
-        posted.and_then(|()| self.settle("a rank did not connect"))
+        let ended = self.nccl.check("ncclGroupEnd", unsafe { (api.ncclGroupEnd)() });
+        posted.and(ended).and_then(|()| self.settle("a rank did not connect"))
     }
 
     /// Queues the gathering of each rank's `len` bytes, in place: rank i's are at i × `len` of `buffer`.
     pub fn all_gather(&self, stream: &CudaStream, buffer: &Buffer, len: u64) -> Result<(), DeviceError> {
         let (own, all) = (buffer.span(u64::from(self.rank) * len, len)?, buffer.span(0, u64::from(self.ranks) * len)?);
         // SAFETY: both spans were checked, and the buffer waits for the stream before it is freed.
-        self.nccl.check(unsafe {
-            (self.nccl.api.ncclAllGather)(own, all, len as usize, UINT8, self.comm, stream.cu_stream())
+        self.nccl.check("ncclAllGather", unsafe {
+            (self.nccl.api.ncclAllGather)(own, all, len as usize, UINT8, self.comm.get(), stream.cu_stream())
         })?;
         self.settle("a rank did not connect")
     }
@@ -235,17 +235,19 @@ impl Communicator {
         loop {
             let mut status = SUCCESS;
             // SAFETY: the communicator is live or null, which NCCL refuses, and the pointer is to a live integer.
-            self.nccl.check(unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.comm, &raw mut status) })?;
+            let polled = unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.comm.get(), &raw mut status) };
+            self.nccl.check("ncclCommGetAsyncError", polled)?;
             if status != IN_PROGRESS {
-                return self.nccl.check(status);
+                return self.nccl.check("NCCL", status);
             }
             if started.elapsed() > self.patience {
-                // SAFETY: the communicator is live, and the error below ends all use of it.
-                unsafe { (self.nccl.api.ncclCommAbort)(self.comm) };
-                return Err(DeviceError::Fault(format!(
-                    "NCCL: {cause_of_timeout} within {} s",
-                    self.patience.as_secs()
-                )));
+                // SAFETY: the communicator is live, and is forgotten here.
+                let aborted = self
+                    .nccl
+                    .check("ncclCommAbort", unsafe { (self.nccl.api.ncclCommAbort)(self.comm.replace(null_mut())) });
+                let sequel = aborted.err().map(|error| format!(", and then {error}")).unwrap_or_default();
+                let seconds = self.patience.as_secs();
+                return Err(DeviceError::Fault(format!("NCCL: {cause_of_timeout} within {seconds} s{sequel}")));
             }
             std::thread::sleep(Duration::from_micros(20));
         }

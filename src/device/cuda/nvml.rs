@@ -5,107 +5,171 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_POWER_INSTANT;
 use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlGpuFabricInfo_v2_t};
+use serde::{Deserialize, Serialize};
 
 use crate::spec::hardware::Sensors;
 use crate::spec::units::Bytes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// From nvml.h. An idle GPU and clocks set by an administrator are no throttling.
+const THROTTLE_REASONS: [(u64, &str); 9] = [
+    (0x4, "sw_power_cap"),
+    (0x8, "hw_slowdown"),
+    (0x10, "sync_boost"),
+    (0x20, "sw_thermal_slowdown"),
+    (0x40, "hw_thermal_slowdown"),
+    (0x80, "hw_power_brake_slowdown"),
+    (0x100, "display_clock_setting"),
+    (0x200, "board_limit"),
+    (0x400, "reliability"),
+];
 
-#[derive(Default)]
-pub struct Board {
+/// All that rstar asks NVML about one GPU.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Readings {
     pub driver: Option<String>,
     pub power_limit_w: Option<f64>,
-    pub is_partitioned: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub memory: Option<Bytes>,
+    pub is_partitioned: Option<bool>,
+    /// By all processes. Their ids would tell nothing, since a container sees the host's.
+    pub memory_used: Option<Bytes>,
     pub utilisation_percent: Option<u32>,
+    /// The GPU's NVLink fabric, as its cluster and clique. GPUs with the same one can share memory across nodes.
+    pub clique: Option<String>,
+    pub sensors: Sensors,
+    /// Each call that failed, and how.
+    pub refusals: Vec<String>,
 }
 
-fn with_device<T>(uuid: &str, query: impl FnOnce(&Device) -> T) -> Option<T> {
-    Some(query(&Nvml::init().ok()?.device_by_uuid(uuid).ok()?))
+#[derive(Default)]
+struct Refusals(Vec<String>);
+
+impl Refusals {
+    fn note<T>(&mut self, call: &str, answer: Result<T, NvmlError>) -> Option<T> {
+        answer.inspect_err(|error| self.0.push(format!("{call}: {error}"))).ok()
+    }
+}
+
+fn with_device<T>(uuid: &str, refusals: &mut Refusals, query: impl FnOnce(&Device, &mut Refusals) -> T) -> Option<T> {
+    let nvml = refusals.note("nvmlInit", Nvml::init())?;
+    let device = refusals.note("nvmlDeviceGetHandleByUUID", nvml.device_by_uuid(uuid));
+    let answer = device.map(|device| query(&device, refusals));
+    refusals.note("nvmlShutdown", nvml.shutdown());
+    answer
 }
 
 fn watts(milliwatts: u32) -> f64 {
     f64::from(milliwatts) / 1e3
 }
 
-pub fn board(uuid: &str) -> Board {
-    let query = |device: &Device| Board {
-        driver: device.nvml().sys_driver_version().ok(),
-        power_limit_w: device.enforced_power_limit().ok().map(watts),
-        is_partitioned: device.mig_mode().is_ok_and(|mode| mode.current != 0),
-    };
-    with_device(uuid, query).unwrap_or_default()
+/// For a feature that many healthy GPUs and drivers lack.
+fn if_supported<T: Default>(answer: Result<T, NvmlError>) -> Result<T, NvmlError> {
+    match answer {
+        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => Ok(T::default()),
+        answer => answer,
+    }
 }
 
-/// The use of the GPU by all processes. Their ids would tell nothing, since a container sees the host's.
-pub fn usage(uuid: &str) -> Usage {
-    let query = |device: &Device| Usage {
-        memory: device.memory_info().ok().map(|memory| Bytes(memory.used)),
-        utilisation_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
+pub fn read(uuid: &str) -> Readings {
+    let query = |device: &Device, refusals: &mut Refusals| Readings {
+        driver: refusals.note("nvmlSystemGetDriverVersion", device.nvml().sys_driver_version()),
+        power_limit_w: refusals.note("nvmlDeviceGetEnforcedPowerLimit", device.enforced_power_limit()).map(watts),
+        is_partitioned: refusals
+            .note("nvmlDeviceGetMigMode", if_supported(device.mig_mode().map(|mode| mode.current != 0))),
+        memory_used: memory_used(device, refusals),
+        utilisation_percent: refusals
+            .note("nvmlDeviceGetUtilizationRates", device.utilization_rates())
+            .map(|rates| rates.gpu),
+        clique: refusals.note("nvmlDeviceGetGpuFabricInfoV", if_supported(clique(device))).flatten(),
+        sensors: sensors(device, refusals),
+        refusals: Vec::new(),
     };
-    with_device(uuid, query).unwrap_or_default()
+    let mut refusals = Refusals::default();
+    let readings = with_device(uuid, &mut refusals, query).unwrap_or_default();
+    Readings { refusals: refusals.0, ..readings }
 }
 
-/// The GPU's NVLink fabric, as its cluster and clique. GPUs with the same one can share memory across nodes.
-pub fn clique(uuid: &str) -> Option<String> {
+fn clique(device: &Device) -> Result<Option<String>, NvmlError> {
     const VERSION_2: u32 = size_of::<nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
-    let query = |device: &Device| {
-        let function = device.nvml().lib().nvmlDeviceGetGpuFabricInfoV.as_ref().ok()?;
-        let mut info = nvmlGpuFabricInfo_v2_t {
-            version: VERSION_2,
-            clusterUuid: [0; 16],
-            status: 0,
-            cliqueId: 0,
-            state: 0,
-            healthMask: 0,
-        };
-        // SAFETY: the handle is live, and NVML writes only the struct that `version` names.
-        let status = unsafe { function(device.handle(), (&raw mut info).cast()) };
-        // A node with NVSwitches of its own completes with no cluster.
-        let is_joined = (status, info.status, info.state.into()) == (0, 0, NVML_GPU_FABRIC_STATE_COMPLETED);
-        let cluster = uuid::Uuid::from_bytes(info.clusterUuid);
-        (is_joined && !cluster.is_nil()).then(|| format!("{cluster}/{}", info.cliqueId))
+    let function = nvml_sym(device.nvml().lib().nvmlDeviceGetGpuFabricInfoV.as_ref())?;
+    let mut info = nvmlGpuFabricInfo_v2_t {
+        version: VERSION_2,
+        clusterUuid: [0; 16],
+        status: 0,
+        cliqueId: 0,
+        state: 0,
+        healthMask: 0,
     };
-    with_device(uuid, query).flatten()
+    // SAFETY: the handle is live, and NVML writes only the struct that `version` names.
+    nvml_try(unsafe { function(device.handle(), (&raw mut info).cast()) })?;
+    // A node with NVSwitches of its own completes with no cluster.
+    let is_joined = (info.status, info.state.into()) == (0, NVML_GPU_FABRIC_STATE_COMPLETED);
+    let cluster = uuid::Uuid::from_bytes(info.clusterUuid);
+    Ok((is_joined && !cluster.is_nil()).then(|| format!("{cluster}/{}", info.cliqueId)))
+}
+
+fn memory_used(device: &Device, refusals: &mut Refusals) -> Option<Bytes> {
+    let used = Bytes(refusals.note("nvmlDeviceGetMemoryInfo", device.memory_info())?.used);
+    // On Grace the operating system manages a GPU's memory, and keeps pages that no process holds any more.
+    let is_numa_node = refusals.note("nvmlDeviceGetNumaNodeId", if_supported(device.numa_node_id().map(|_| true)));
+    let mut processes =
+        || refusals.note("nvmlDeviceGetComputeRunningProcesses", device.running_compute_processes_count());
+    (is_numa_node != Some(true) || processes() > Some(0)).then_some(used)
+}
+
+fn sensors(device: &Device, refusals: &mut Refusals) -> Sensors {
+    // The plain reading is an average over a second, which is many points.
+    let instant = refusals.note("nvmlDeviceGetFieldValues", if_supported(instant_milliwatts(device))).flatten();
+    let reasons = refusals.note("nvmlDeviceGetCurrentClocksEventReasons", clock_reasons(device)).unwrap_or(0);
+    let held = THROTTLE_REASONS.iter().filter(|(bit, _)| reasons & bit != 0);
+    Sensors {
+        power_w: instant.or_else(|| refusals.note("nvmlDeviceGetPowerUsage", device.power_usage())).map(watts),
+        temperature_c: refusals.note("nvmlDeviceGetTemperature", device.temperature(TemperatureSensor::Gpu)),
+        throttle_reasons: held.map(|&(_, name)| name.into()).collect(),
+    }
+}
+
+fn instant_milliwatts(device: &Device) -> Result<Option<u32>, NvmlError> {
+    let sample = device.field_values_for(&[FieldId(NVML_FI_DEV_POWER_INSTANT)])?.pop().transpose()?;
+    Ok(sample
+        .and_then(|sample| if let Ok(SampleValue::U32(milliwatts)) = sample.value { Some(milliwatts) } else { None }))
+}
+
+/// nvml-wrapper makes the deprecated call, and drops the bits that it does not know.
+fn clock_reasons(device: &Device) -> Result<u64, NvmlError> {
+    let (function, mut reasons) = (nvml_sym(device.nvml().lib().nvmlDeviceGetCurrentClocksEventReasons.as_ref())?, 0);
+    // SAFETY: the handle is live, and the pointer is to a live integer.
+    nvml_try(unsafe { function(device.handle(), &raw mut reasons) }).map(|()| reasons)
 }
 
 /// Polls on a thread of its own, because a query can take milliseconds and the GPU must not idle meanwhile.
 pub struct Monitor(Arc<Mutex<Sensors>>);
 
 impl Monitor {
-    pub fn start(uuid: String) -> Self {
+    /// Without a UUID it reads nothing. What NVML refuses here, it has already refused to [`read`].
+    pub fn start(uuid: Option<String>) -> Self {
         let latest = Arc::new(Mutex::new(Sensors::default()));
         let shared = Arc::downgrade(&latest);
-        let poll = move |device: &Device| {
+        let poll = move |device: &Device, _: &mut Refusals| {
             while let Some(latest) = shared.upgrade() {
-                let sensors = read(device);
+                let sensors = sensors(device, &mut Refusals::default());
                 *latest.lock().unwrap_or_else(PoisonError::into_inner) = sensors;
                 thread::sleep(POLL_INTERVAL);
             }
         };
-        thread::spawn(move || with_device(&uuid, poll));
+        if let Some(uuid) = uuid {
+            thread::spawn(move || with_device(&uuid, &mut Refusals::default(), poll));
+        }
         Self(latest)
     }
 
     pub fn latest(&self) -> Sensors {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-}
-
-fn read(device: &Device) -> Sensors {
-    let harmless = ThrottleReasons::GPU_IDLE | ThrottleReasons::APPLICATIONS_CLOCKS_SETTING;
-    let reasons = device.current_throttle_reasons().unwrap_or(ThrottleReasons::empty()) - harmless;
-    Sensors {
-        power_w: device.power_usage().ok().map(watts),
-        temperature_c: device.temperature(TemperatureSensor::Gpu).ok(),
-        throttle_reasons: reasons.iter_names().map(|(name, _)| name.to_lowercase()).collect(),
     }
 }

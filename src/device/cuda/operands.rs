@@ -76,7 +76,7 @@ impl Operands {
     }
 }
 
-fn check_variety(buffer: &Buffer) -> Result<(), DeviceError> {
+pub fn check_variety(buffer: &Buffer) -> Result<(), DeviceError> {
     let mut tail = [0; 2048];
     let Some(offset) = buffer.len().checked_sub(tail.len() as u64) else { return Ok(()) };
     buffer.read(offset, &mut tail)?;

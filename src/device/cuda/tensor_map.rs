@@ -4,6 +4,7 @@ use cudarc::driver::sys::{self, CUtensorMap, CUtensorMapDataType as DataType, CU
 
 use super::buffer::Buffer;
 use super::driver::CudaVersion;
+use super::status::Named;
 use crate::device::DeviceError;
 
 #[derive(Clone, Copy)]
@@ -61,7 +62,7 @@ impl Tensor<'_> {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result()?;
+        status.result().named("cuTensorMapEncodeTiled")?;
         // Drivers up to CUDA 13.1 set a bit that can fault on a small tensor. CUTLASS 4.3.5 clears it likewise.
         if driver <= CudaVersion(13010) && bytes < 128 << 10 {
             map.opaque[1] &= !(1 << 21);

@@ -10,6 +10,7 @@ use statrs::statistics::{Data, Median};
 use super::buffer::Buffer;
 use super::built::built;
 use super::launch::{Function, argument};
+use super::status::{Named, wait_for};
 use crate::device::{Batch, DeviceError, unplanned};
 use crate::spec::units::{Mhz, Micros};
 
@@ -37,36 +38,54 @@ impl Timer {
         })
     }
 
+    /// Makes once each call that verifying and timing rest on, with no kernel under test.
+    pub fn checked(mut self) -> Result<Self, DeviceError> {
+        self.stamps.write(0, &[0; size_of::<Stamp>()])?;
+        self.stamps.set(self.stamps.len(), 0)?;
+        let graph = self.capture(|| self.stamp_into(0, 0))?;
+        self.time(&graph, 1)?;
+        drop(graph);
+        // cudarc keeps a destructor's error for the next call.
+        self.stream.context().check_err().named("cuGraphExecDestroy or cuGraphDestroy").map(|()| self)
+    }
+
     /// A graph of whatever `launch` queues on the stream.
     pub fn capture(&self, launch: impl FnOnce() -> Result<(), DeviceError>) -> Result<CudaGraph, DeviceError> {
-        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        self.stream
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            .named("cuStreamBeginCapture")?;
         let launched = launch();
         // The capture is ended even after a failure, or the stream would stay unusable.
         let graph = self.stream.end_capture(CUgraphInstantiate_flags(0));
         launched?;
-        let graph = graph?.ok_or_else(|| unplanned("a capture gave no graph"))?;
-        graph.upload()?;
+        let graph = graph.named("cuStreamEndCapture or cuGraphInstantiateWithFlags")?;
+        let graph = graph.ok_or_else(|| unplanned("a capture gave no graph"))?;
+        graph.upload().named("cuGraphUpload")?;
         Ok(graph)
     }
 
     pub fn time(&mut self, graph: &CudaGraph, samples: usize) -> Result<Batch, DeviceError> {
         while self.events.len() <= samples {
             // cudarc's default is an event that cannot be timed.
-            self.events.push(self.stream.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?);
+            self.events
+                .push(self.stream.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).named("cuEventCreate")?);
         }
         let events = &self.events[..=samples];
         self.stamp_into(0, HOLD_NS)?;
         let started = Instant::now();
-        events[0].record(&self.stream)?;
+        events[0].record(&self.stream).named("cuEventRecord")?;
         for event in &events[1..] {
-            graph.launch()?;
-            event.record(&self.stream)?;
+            graph.launch().named("cuGraphLaunch")?;
+            event.record(&self.stream).named("cuEventRecord")?;
         }
         self.stamp_into(1, 0)?;
-        self.stream.synchronize()?;
+        wait_for(&self.stream)?;
         let host_time = started.elapsed().into();
 
-        let elapsed = |pair: &[CudaEvent]| Ok(Micros::from_millis(pair[0].elapsed_ms(&pair[1])?.into()));
+        let elapsed = |pair: &[CudaEvent]| {
+            let milliseconds = pair[0].elapsed_ms(&pair[1]).named("cuEventSynchronize or cuEventElapsedTime")?;
+            Ok(Micros::from_millis(milliseconds.into()))
+        };
         let times = events.windows(2).map(elapsed).collect::<Result<_, DeviceError>>()?;
         let mut stamps = vec![Stamp::default(); self.stamps.len() as usize / size_of::<Stamp>()];
         self.stamps.read(0, bytemuck::cast_slice_mut(&mut stamps))?;

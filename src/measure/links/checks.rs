@@ -7,8 +7,9 @@ use super::sweep::verify;
 use super::team::{Crew, Limits, Team};
 use crate::device::DeviceError;
 use crate::device::cuda::exchange::Areas;
-use crate::measure::process::START_DEADLINE;
+use crate::measure::process::start_deadline;
 use crate::measure::protocol::RankRequest;
+use crate::measure::scout::Scout;
 use crate::record::diagnosis::{LinkCheck, LinkDiagnosis};
 use crate::record::result::FailureKind;
 use crate::spec::exchange::{Exchange, LinkKernel, Operation, Traffic, Volume};
@@ -37,36 +38,46 @@ fn scenarios(gpus: u32) -> [(&'static str, Traffic, Option<u32>); 4] {
     ]
 }
 
-pub fn diagnose(gpus: Vec<u32>, deadline: Duration) -> Result<LinkDiagnosis, DeviceError> {
+/// Also returns NCCL's version, or why it did not start.
+pub fn diagnose(
+    gpus: Vec<u32>,
+    scout: &mut Scout,
+    deadline: Duration,
+) -> Result<(LinkDiagnosis, Result<String, DeviceError>), DeviceError> {
     let (crew, mut notes) = (Crew::Local(gpus), Vec::new());
-    let mut team = Team::start(&crew, Limits { start: START_DEADLINE, step: deadline }, &mut notes)?;
-    let seats = own_seats(&crew)?;
+    let seats = own_seats(&crew, scout)?;
     let traffics = (2..=crew.ranks()).flat_map(scenarios);
     let rows_bytes = traffics.map(|(_, traffic, _)| Areas::holding(&traffic).rows_bytes).max().unwrap_or(0);
-    let roster = connect(&mut team, &seats, false, rows_bytes, &mut notes)?;
+    let start = |notes: &mut Vec<String>| {
+        let mut team = Team::start(&crew, Limits { start: start_deadline(deadline), step: deadline })?;
+        connect(&mut team, &seats, false, rows_bytes, notes).map(|roster| (team, roster))
+    };
+    let (team, roster) = start(&mut notes)?;
+    let (nccl, mut in_step, mut checks) = (team.nccl.clone(), Some(team), Vec::new());
 
-    let kernels = [
-        (LinkKernel::Native, roster.reach()),
-        (LinkKernel::Nccl, if roster.nccl.is_some() { crew.ranks() } else { 0 }),
-    ];
-    let mut diagnosis = LinkDiagnosis { roster, notes, checks: Vec::new() };
+    let kernels =
+        [(LinkKernel::Native, roster.reach()), (LinkKernel::Nccl, if nccl.is_ok() { crew.ranks() } else { 0 })];
     for (kernel, gpus) in kernels.into_iter().filter(|&(_, gpus)| gpus >= 2) {
-        for (scenario, traffic, late_rank) in scenarios(gpus) {
-            let mut check = |op| {
-                team.ask::<Option<Volume>>(RankRequest::Prepare(Exchange { kernel, op, traffic: traffic.clone() }))?;
-                Ok::<_, DeviceError>(verify(&mut team, late_rank)?.map(|wrong| format!("{op}: {wrong}")))
-            };
-            let (failure, detail) = match Operation::ALL_TO_ALL.into_iter().find_map(|op| check(op).transpose()) {
-                None => (None, None),
-                Some(Ok(wrong)) => (Some(FailureKind::WrongOutput), Some(wrong)),
-                Some(Err(error)) => (Some(FailureKind::Fault), Some(error.to_string())),
-            };
-            diagnosis.checks.push(LinkCheck { kernel, gpus, scenario, failure, detail });
-            // After a fault, the ranks are no longer in step.
-            if failure == Some(FailureKind::Fault) {
-                return Ok(diagnosis);
-            }
-        }
+        let mut team = in_step.take().map_or_else(|| start(&mut Vec::new()).map(|(team, _)| team), Ok)?;
+        // After a fault, the ranks are no longer in step.
+        in_step = check_kernel(&mut team, kernel, gpus, &mut checks).then_some(team);
     }
-    Ok(diagnosis)
+    Ok((LinkDiagnosis { roster, notes, checks }, nccl))
+}
+
+/// Returns whether it went without a fault.
+fn check_kernel(team: &mut Team, kernel: LinkKernel, gpus: u32, checks: &mut Vec<LinkCheck>) -> bool {
+    scenarios(gpus).into_iter().all(|(scenario, traffic, late_rank)| {
+        let mut check = |op| {
+            team.ask::<Option<Volume>>(RankRequest::Prepare(Exchange { kernel, op, traffic: traffic.clone() }))?;
+            Ok::<_, DeviceError>(verify(team, late_rank)?.map(|wrong| format!("{op}: {wrong}")))
+        };
+        let (failure, detail) = match Operation::ALL_TO_ALL.into_iter().find_map(|op| check(op).transpose()) {
+            None => (None, None),
+            Some(Ok(wrong)) => (Some(FailureKind::WrongOutput), Some(wrong)),
+            Some(Err(error)) => (Some(FailureKind::Fault), Some(error.to_string())),
+        };
+        checks.push(LinkCheck { kernel, gpus, scenario, failure, detail });
+        failure != Some(FailureKind::Fault)
+    })
 }

@@ -22,7 +22,7 @@ pub struct Job {
     pub rank: u32,
     pub ranks: u32,
     pub local_rank: u32,
-    /// `host:port` on rank 0's node, where NCCL holds its rendezvous.
+    /// `host:port` on rank 0's node, where the ranks meet.
     pub address: String,
 }
 

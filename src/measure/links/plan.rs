@@ -19,7 +19,7 @@ pub struct LinkPlan<'a> {
     /// 2, 4, 8, … and the number of ranks itself.
     pub group_sizes: Vec<u32>,
     pub tokens: Vec<u32>,
-    pub dropped_tokens: Vec<u32>,
+    dropped_tokens: Vec<u32>,
 }
 
 impl<'a> LinkPlan<'a> {
@@ -33,6 +33,13 @@ impl<'a> LinkPlan<'a> {
         let fits = |&tokens: &u32| plan.areas_for(tokens).total() as f64 <= MEMORY_SHARE * memory.0 as f64;
         (plan.tokens, plan.dropped_tokens) = setup.config.links.tokens.iter().copied().partition(fits);
         plan
+    }
+
+    /// Names the exchanges that do not fit, if there are any.
+    pub fn dropped(&self) -> Option<String> {
+        let tokens = &self.dropped_tokens;
+        (!tokens.is_empty())
+            .then(|| format!("exchanges of {tokens:?} tokens do not fit in GPU memory, and are left out"))
     }
 
     fn traffic(&self, gpus: u32, tokens: u32, hot: bool) -> Traffic {
@@ -110,6 +117,7 @@ mod tests {
             precision: Precision::Fp8,
             kernels: Vec::new(),
             device,
+            free_memory_bytes: None,
             datasheet: None,
             model: Model::find(model).unwrap(),
             config_name: String::new(),

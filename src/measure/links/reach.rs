@@ -4,9 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::team::{Crew, Team};
 use crate::device::DeviceError;
-use crate::device::cuda::nvml;
 use crate::measure::protocol::RankRequest;
-use crate::measure::supervisor::describe;
+use crate::measure::scout::Scout;
 use crate::record::communication::{Member, Roster};
 use crate::spec::exchange::Transport;
 use crate::spec::hardware::DeviceId;
@@ -24,16 +23,16 @@ pub struct Seat {
     pub memory: Bytes,
 }
 
-pub fn own_seats(crew: &Crew) -> Result<Vec<Seat>, DeviceError> {
+pub fn own_seats(crew: &Crew, scout: &mut Scout) -> Result<Vec<Seat>, DeviceError> {
     let node = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let seat = |(rank, gpu)| {
-        let hardware = describe(DeviceId::Cuda(gpu))?;
+        let hardware = scout.describe(DeviceId::Cuda(gpu))?;
         let uuid = hardware.gpu.map(|gpu| gpu.uuid).unwrap_or_default();
         Ok(Seat {
             rank,
             node: node.clone(),
             gpu: hardware.name,
-            clique: nvml::clique(&uuid),
+            clique: scout.read_nvml(&uuid)?.clique,
             uuid,
             memory: hardware.memory_bytes,
         })
@@ -79,7 +78,7 @@ pub fn connect(
             clique: seat.clique.clone(),
         }
     };
-    Ok(Roster { ranks: seats.iter().map(member).collect(), nccl: team.nccl.clone() })
+    Ok(Roster { ranks: seats.iter().map(member).collect(), nccl: team.nccl.clone().ok() })
 }
 
 /// Each rank's handle. Only the first `sharing` ranks make memory that can be shared.

@@ -2,22 +2,23 @@
 
 use std::collections::{HashMap, HashSet, hash_map};
 
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::earlier::Earlier;
 use super::plan::LinkPlan;
 use super::reach::{Seat, connect, own_seats};
-use super::team::{Crew, Team};
+use super::team::{Crew, Limits, Team};
 use crate::device::DeviceError;
 use crate::measure::protocol::RankRequest;
 use crate::measure::sampler::{count, median};
-use crate::measure::tenants::{self, Occupancy};
-use crate::measure::{MeasureError, Progress};
-use crate::record::communication::{LinkCase, LinkVisit, Roster};
+use crate::measure::scout::Scout;
+use crate::measure::{MeasureError, Notes, Progress, tenants};
+use crate::record::communication::{LinkCase, LinkVisit};
 use crate::record::journal::{Entry, Journal};
 use crate::record::result::{Moment, Tenant};
 use crate::record::setup::Setup;
 use crate::spec::exchange::{Exchange, LinkKernel, Volume};
+use crate::spec::input::InputError;
 use crate::spec::units::Micros;
 
 pub struct LinkSweep<'a> {
@@ -25,52 +26,48 @@ pub struct LinkSweep<'a> {
     pub crew: Crew,
     pub journal: Option<&'a mut Journal>,
     pub progress: &'a mut dyn Progress,
-    pub warnings: &'a mut Vec<String>,
+    pub notes: &'a mut Notes,
 }
 
-/// What an interrupted run had already found.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Earlier {
-    roster: Option<Roster>,
-    visited: HashSet<(LinkCase, u32)>,
-    failed: HashSet<LinkKernel>,
-}
+/// By rank.
+type Tenants = Vec<(u32, Tenant)>;
+/// Each with its round.
+type Visits = Vec<(LinkCase, u32)>;
 
-impl LinkSweep<'_> {
+impl<'a> LinkSweep<'a> {
     pub fn run(mut self) -> Result<(), MeasureError> {
-        let mut seats = own_seats(&self.crew)?;
-        let mut tenants = tenants_of(&seats, Moment::Before);
-        if let Crew::Local(gpus) = &self.crew {
-            // On a node that others use too, their GPUs are left alone.
-            let free: Vec<_> = (0..)
-                .zip(gpus)
-                .filter(|(rank, _)| tenants.iter().all(|(busy, _)| busy != rank))
-                .map(|(_, &gpu)| gpu)
-                .collect();
-            let busy: Vec<_> = tenants
-                .drain(..)
-                .map(|(rank, tenant)| format!("cuda:{} is left out of the links, as {tenant}", gpus[rank as usize]))
-                .collect();
-            if !busy.is_empty() {
-                self.warn(busy);
-                if free.len() < 2 {
-                    self.warn(vec!["links were not measured, as fewer than two GPUs are free".into()]);
-                    return Ok(());
-                }
-                self.crew = Crew::Local(free);
-                seats = own_seats(&self.crew)?;
-            }
-        }
-
-        let mut warnings = Vec::new();
-        let mut team = Team::start(&self.crew, (&self.setup.config).into(), &mut warnings)?;
-        self.warn(warnings);
+        let limits = Limits::from(&self.setup.config);
+        let Some((seats, tenants)) = self.take_seats(&mut Scout::new(limits.step))? else { return Ok(()) };
+        let mut team = Team::start(&self.crew, limits)?;
         self.check_agreement(&mut team)?;
         let tenants = team.share(&tenants)?.concat();
         self.note_tenants(tenants)?;
-        self.measure(&mut team, &seats)?;
+        let mut faulted = HashSet::new();
+        while self.measure(&mut team, &seats, &mut faulted)? {
+            drop(team);
+            team = Team::start(&self.crew, limits)?;
+        }
         drop(team);
-        self.note_tenants(tenants_of(&seats, Moment::After))
+        self.note_tenants(tenants_of(&mut Scout::new(limits.step), &seats, Moment::After)?)
+    }
+
+    /// This process's GPUs, and their other users. `None` if too few GPUs are free.
+    fn take_seats(&mut self, scout: &mut Scout) -> Result<Option<(Vec<Seat>, Tenants)>, DeviceError> {
+        let seats = own_seats(&self.crew, scout)?;
+        let tenants = tenants_of(scout, &seats, Moment::Before)?;
+        let (Crew::Local(mut gpus), false) = (self.crew.clone(), tenants.is_empty()) else {
+            return Ok(Some((seats, tenants)));
+        };
+        // On a node that others use too, their GPUs are left alone.
+        for (rank, tenant) in tenants.into_iter().rev() {
+            self.warn(format!("cuda:{} is left out of the links, as {tenant}", gpus.remove(rank as usize)));
+        }
+        if gpus.len() < 2 {
+            self.warn("links were not measured, as fewer than two GPUs are free".into());
+            return Ok(None);
+        }
+        self.crew = Crew::Local(gpus);
+        Ok(Some((own_seats(&self.crew, scout)?, Vec::new())))
     }
 
     /// Compared as plain JSON, which any build can read.
@@ -93,56 +90,79 @@ impl LinkSweep<'_> {
         Ok(())
     }
 
-    fn measure(&mut self, team: &mut Team, own_seats: &Vec<Seat>) -> Result<(), MeasureError> {
+    /// Connects the team, and returns its plan with the visits that are left.
+    fn prepare(&mut self, team: &mut Team, own_seats: &Vec<Seat>) -> Result<(LinkPlan<'a>, Visits), MeasureError> {
         let seats = team.share(own_seats)?.concat();
-        let memory = seats.iter().map(|seat| seat.memory).min().unwrap_or_default();
+        // Only the GPU of the GEMMs was asked how much of its memory is free.
+        let is_swept = |seat: &Seat| self.setup.device.gpu.as_ref().is_some_and(|gpu| gpu.uuid == seat.uuid);
+        let usable = |seat: &Seat| if is_swept(seat) { self.setup.usable_memory() } else { seat.memory };
+        let memory = team.share(&own_seats.iter().map(usable).min())?.into_iter().flatten().min().unwrap_or_default();
         let plan = LinkPlan::new(self.setup, self.crew.ranks(), memory);
-        let mut warnings = Vec::new();
-        if !plan.dropped_tokens.is_empty() {
-            warnings.push(format!(
-                "exchanges of {:?} tokens do not fit in GPU memory, and are left out",
-                plan.dropped_tokens
-            ));
+        plan.dropped().into_iter().for_each(|warning| self.warn(warning));
+        if plan.tokens.is_empty() {
+            return Ok((plan, Vec::new()));
         }
-        let is_launched = matches!(self.crew, Crew::Launched(..));
-        let roster = connect(team, &seats, is_launched, plan.areas().rows_bytes, &mut warnings)?;
+        let mut warnings = Vec::new();
+        match &team.nccl {
+            Ok(_) => {}
+            Err(DeviceError::Fault(cause)) => self.fail(format!("NCCL is not timed: {cause}")),
+            Err(lack) => warnings.push(format!("NCCL is not timed: {lack}")),
+        }
+        let roster = connect(team, &seats, self.is_launched(), plan.areas().rows_bytes, &mut warnings)?;
         if roster.reach() == 0 && roster.nccl.is_none() {
             warnings.push("links were not measured, for lack of both peer memory and NCCL".into());
         }
-        self.warn(warnings);
+        warnings.into_iter().for_each(|warning| self.warn(warning));
 
-        let Earlier { roster: earlier, visited, mut failed } = team.share(&self.earlier())?.swap_remove(0);
-        let mut visits = plan.visits(roster.reach(), roster.nccl.is_some());
-        visits.retain(|visit| !visited.contains(visit));
-        if earlier.is_some_and(|earlier| earlier != roster) && !visited.is_empty() {
+        let earlier = self.journal.as_ref().map(|journal| Earlier::of(&journal.entries)).unwrap_or_default();
+        let earlier = team.share(&earlier)?.swap_remove(0);
+        if !earlier.admits(&roster) {
             let cause =
-                "the GPUs, their transport or NCCL differ from those of the run to resume; choose another --out";
-            return Err(DeviceError::Unusable(cause.into()).into());
+                "the GPUs, their transport or NCCL differ from those that the finished link points were taken on";
+            return Err(InputError(format!("{cause}; restore them, or choose another --out")).into());
         }
+        let visits = earlier.left_of(plan.visits(roster.reach(), roster.nccl.is_some()));
         self.append(Entry::Roster(roster))?;
+        Ok((plan, visits))
+    }
 
+    /// A fault leaves the ranks out of step. Returns whether a new team should go on without the kernel that faulted.
+    fn measure(
+        &mut self,
+        team: &mut Team,
+        own_seats: &Vec<Seat>,
+        faulted: &mut HashSet<LinkKernel>,
+    ) -> Result<bool, MeasureError> {
+        let (plan, mut visits) = self.prepare(team, own_seats)?;
+        visits.retain(|(case, _)| !faulted.contains(&case.kernel));
         let mut left: Micros = visits.iter().map(|(case, _)| plan.planned_time(case)).sum();
-        let mut launches = HashMap::new();
-        for (case, round) in visits {
+        let (mut launches, mut wrong_kernels) = (HashMap::new(), HashSet::new());
+        for &(case, round) in &visits {
             self.progress.starting(&format!("links, round {} of {}", round + 1, self.setup.config.links.rounds), left);
             left = left - plan.planned_time(&case);
-            if failed.contains(&case.kernel) {
+            if wrong_kernels.contains(&case.kernel) {
                 continue;
             }
             let LinkCase { gpus, tokens, kernel, op, .. } = case;
             let context = |cause| format!("{kernel} {op} of {tokens} tokens on {gpus} GPUs: {cause}");
+            let has_other_kernel = || visits.iter().any(|(other, _)| other.kernel != kernel);
             match self.visit(team, &plan.exchange(&case), (case, round), &mut launches) {
                 Ok(Ok(visit)) => self.append(Entry::LinkVisit(visit))?,
                 Ok(Err(wrong)) => {
-                    failed.insert(kernel);
+                    wrong_kernels.insert(kernel);
                     self.progress.warn(&context(wrong.clone()));
                     self.append(Entry::LinkFailure { kernel, detail: context(wrong) })?;
                 }
+                // The ranks of a job could not agree to start again, since they talk through NCCL.
+                Err(DeviceError::Fault(cause)) if !self.is_launched() && has_other_kernel() => {
+                    self.fail(format!("{kernel} links stopped at {}", context(cause)));
+                    return Ok(faulted.insert(kernel));
+                }
                 Err(DeviceError::Fault(cause)) => return Err(DeviceError::Fault(context(cause)).into()),
-                Err(unusable) => return Err(unusable.into()),
+                Err(error) => return Err(error.into()),
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// The inner error describes a wrong output. A case is verified, and its sample sized, on this team's first visit.
@@ -179,20 +199,11 @@ impl LinkSweep<'_> {
         }))
     }
 
-    fn earlier(&self) -> Earlier {
-        let mut earlier = Earlier::default();
-        for entry in self.journal.iter().flat_map(|journal| &journal.entries) {
-            match entry {
-                Entry::Roster(roster) => earlier.roster = Some(roster.clone()),
-                Entry::LinkVisit(visit) => _ = earlier.visited.insert((visit.case, visit.round)),
-                Entry::LinkFailure { kernel, .. } => _ = earlier.failed.insert(*kernel),
-                _ => {}
-            }
-        }
-        earlier
+    fn is_launched(&self) -> bool {
+        matches!(self.crew, Crew::Launched(..))
     }
 
-    fn note_tenants(&mut self, tenants: Vec<(u32, Tenant)>) -> Result<(), MeasureError> {
+    fn note_tenants(&mut self, tenants: Tenants) -> Result<(), MeasureError> {
         tenants.into_iter().try_for_each(|(rank, tenant)| self.append(Entry::LinkTenant { rank, tenant }))
     }
 
@@ -200,18 +211,22 @@ impl LinkSweep<'_> {
         Ok(self.journal.as_mut().map_or(Ok(()), |journal| journal.append(entry))?)
     }
 
-    fn warn(&mut self, warnings: Vec<String>) {
-        warnings.iter().for_each(|warning| self.progress.warn(warning));
-        self.warnings.extend(warnings);
+    fn warn(&mut self, warning: String) {
+        self.notes.warn(self.progress, warning);
+    }
+
+    fn fail(&mut self, cause: String) {
+        self.progress.warn(&cause);
+        self.notes.stop(cause);
     }
 }
 
-fn tenants_of(seats: &[Seat], moment: Moment) -> Vec<(u32, Tenant)> {
-    let tenant = |seat: &Seat| match tenants::look(&seat.uuid, moment) {
-        Occupancy::Shared(tenant) => Some((seat.rank, tenant)),
-        Occupancy::Free | Occupancy::Unknown => None,
-    };
-    seats.iter().filter_map(tenant).collect()
+fn tenants_of(scout: &mut Scout, seats: &[Seat], moment: Moment) -> Result<Tenants, DeviceError> {
+    let mut found = Vec::new();
+    for seat in seats {
+        found.extend(tenants::look(scout, &seat.uuid, moment)?.tenant.map(|tenant| (seat.rank, tenant)));
+    }
+    Ok(found)
 }
 
 /// The first wrong output of the prepared exchange, on any rank.

@@ -1,15 +1,17 @@
 //! All ranks, asked as one. Each request ends in a barrier, and every process sees every reply, so that the processes
 //! of a job take the same decisions without a leader.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::job::Job;
+use super::meeting;
 use crate::device::DeviceError;
-use crate::measure::process::{START_DEADLINE, Setback, Worker};
+use crate::measure::patience::Patience;
+use crate::measure::process::{Setback, Worker, start_deadline};
 use crate::measure::protocol::{RankRequest, Request};
 use crate::spec::config::Sweep;
 
@@ -65,48 +67,58 @@ pub struct Team {
     workers: Vec<(u32, Worker)>,
     is_launched: bool,
     limits: Limits,
-    /// Its version, where it runs.
-    pub nccl: Option<String>,
+    /// Its version, or why it does not run.
+    pub nccl: Result<String, DeviceError>,
 }
 
 impl Team {
-    /// On one node the team can do without NCCL, and `warnings` then says why it must.
-    pub fn start(crew: &Crew, limits: Limits, warnings: &mut Vec<String>) -> Result<Self, DeviceError> {
+    /// On one node the team can do without NCCL.
+    pub fn start(crew: &Crew, limits: Limits) -> Result<Self, DeviceError> {
         let mut team = Self::open(crew, limits)?;
-        let Err(error) = team.start_nccl(crew.ranks()) else { return Ok(team) };
+        let Err(error) = team.start_nccl(crew) else { return Ok(team) };
         match (crew.job(), error) {
             (Some(Job { address, .. }), DeviceError::Fault(cause)) => Err(DeviceError::Unusable(format!(
                 "the ranks did not meet at {address} ({cause}); see that all started, have a GPU each and can reach that \
                  address, or name another in NCCL_COMM_ID"
             ))),
-            (Some(_), unusable) => Err(unusable),
+            (Some(_), error) | (None, error @ DeviceError::Interrupted(_)) => Err(error),
             (None, error) => {
-                warnings.push(format!("NCCL is not timed: {error}"));
                 // Some workers may still be inside NCCL.
                 drop(team);
-                Self::open(crew, limits)
+                let mut team = Self::open(crew, limits)?;
+                team.nccl = Err(error);
+                Ok(team)
             }
         }
     }
 
     fn open(crew: &Crew, limits: Limits) -> Result<Self, DeviceError> {
-        let mut team = Self { workers: Vec::new(), is_launched: crew.job().is_some(), limits, nccl: None };
+        let nccl = Err(DeviceError::Unusable("it was not started".into()));
+        let mut team = Self { workers: Vec::new(), is_launched: crew.job().is_some(), limits, nccl };
         for (rank, gpu) in crew.own() {
-            let mut worker = Worker::spawn(crew.job().map(|job| job.address.as_str()))?;
+            let mut worker = Worker::spawn()?;
             // A kernel gives up first, so that it can name the peer that it waited for.
             worker.send(&Request::OpenRank { gpu, rank, deadline: limits.step / 2 });
             team.workers.push((rank, worker));
         }
-        team.collect::<()>(START_DEADLINE).map(|_| team)
+        team.collect::<()>(start_deadline(limits.step)).map(|_| team)
     }
 
-    fn start_nccl(&mut self, ranks: u32) -> Result<(), DeviceError> {
-        let patience = self.limits.start;
+    fn start_nccl(&mut self, crew: &Crew) -> Result<(), DeviceError> {
+        let (ranks, patience) = (crew.ranks(), self.limits.start);
         let (rank, first) = &mut self.workers[0];
-        let id = first
-            .ask(&Request::Rank(RankRequest::NcclId), patience + MARGIN)
-            .map_err(|setback| blame(*rank, setback))?;
-        self.nccl = self.ask_own(RankRequest::StartNccl { id, ranks, patience }, patience + MARGIN)?.pop();
+        let mut new_id = || {
+            let id = first.ask::<Vec<u8>>(&Request::Rank(RankRequest::NcclId), patience + MARGIN);
+            id.map_err(|setback| blame(*rank, setback))
+        };
+        let id = match crew.job() {
+            None => new_id()?,
+            Some(job @ Job { rank: 0, .. }) => {
+                new_id().and_then(|id| meeting::hand_out(job, &id, patience).map(|()| id))?
+            }
+            Some(job) => meeting::fetch(job, patience)?,
+        };
+        self.nccl = Ok(self.ask_own(RankRequest::StartNccl { id, ranks, patience }, patience + MARGIN)?.swap_remove(0));
         Ok(())
     }
 
@@ -139,9 +151,11 @@ impl Team {
         }
         let request = Request::Rank(RankRequest::Share(serde_json::to_string(value).map_err(garbled)?));
         let (rank, worker) = &mut self.workers[0];
-        let messages: Vec<String> = worker.ask(&request, limit).map_err(|setback| {
-            let cause = blame(*rank, setback);
-            DeviceError::Fault(format!("another rank has died or is stuck, and its own output says why ({cause})"))
+        let messages: Vec<String> = worker.ask(&request, limit).map_err(|setback| match blame(*rank, setback) {
+            interrupted @ DeviceError::Interrupted(_) => interrupted,
+            cause => {
+                DeviceError::Fault(format!("another rank has died or is stuck, and its own output says why ({cause})"))
+            }
         })?;
         messages.iter().map(|message| serde_json::from_str(message).map_err(garbled)).collect()
     }
@@ -154,7 +168,7 @@ impl Team {
 
     /// Watches all workers at once, so that a death is seen while the others still wait for the dead.
     fn collect<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<Vec<T>, DeviceError> {
-        let started = Instant::now();
+        let mut patience = Patience::new(limit);
         let mut replies: Vec<Option<T>> = self.workers.iter().map(|_| None).collect();
         loop {
             let mut silent = Vec::new();
@@ -167,7 +181,7 @@ impl Team {
             if silent.is_empty() {
                 return Ok(replies.into_iter().flatten().collect());
             }
-            if started.elapsed() > limit {
+            if patience.left().is_zero() {
                 return Err(blame(silent.join(", "), Setback::hang(limit)));
             }
         }
@@ -187,6 +201,7 @@ fn blame(rank: impl std::fmt::Display, setback: Setback) -> DeviceError {
             DeviceError::Fault(format!("rank {rank}: {detail}"))
         }
         Setback::Fatal(DeviceError::Unusable(cause)) => DeviceError::Unusable(format!("rank {rank}: {cause}")),
+        Setback::Fatal(interrupted @ DeviceError::Interrupted(_)) => interrupted,
     }
 }
 

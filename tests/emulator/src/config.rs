@@ -72,7 +72,16 @@ pub enum Fault {
     DescriptorOffsets,
     ScaleColumn,
     Kernel(KernelFault, String),
+    /// Strikes the `from`th call of this name in each process, and all after it.
+    Call {
+        kind: CallFault,
+        call: String,
+        from: usize,
+    },
+    /// MiB of each GPU's memory that cannot be allocated.
+    HeldMemory(usize),
     Tenant,
+    NumaMemory,
     Throttle,
     NvmlRefuses,
     NoNvml,
@@ -98,6 +107,15 @@ pub enum KernelFault {
     ShortCount,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallFault {
+    Fail,
+    Stall,
+    Abort,
+    /// Creates [`Config::lost_flag`].
+    Lose,
+}
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub model: Model,
@@ -121,6 +139,10 @@ pub struct Config {
     pub faults: Vec<Fault>,
     /// The file to which each interpreted launch appends a line.
     pub log: Option<PathBuf>,
+    /// The file that lists the calls made.
+    pub calls: Option<PathBuf>,
+    /// While this file exists, the GPUs are lost to every process.
+    pub lost_flag: Option<PathBuf>,
 }
 
 impl Config {
@@ -149,6 +171,8 @@ impl Config {
             order: Order::CopiesFirst,
             faults: Vec::new(),
             log: None,
+            calls: None,
+            lost_flag: None,
         }
     }
 
@@ -173,6 +197,8 @@ impl Config {
             order: setting("ORDER")?.unwrap_or(defaults.order),
             faults: faults.lines().map(|fault| parse("FAULTS", fault)).collect::<Result<_>>()?,
             log: setting("LOG")?,
+            calls: setting("CALLS")?,
+            lost_flag: setting("LOST_FLAG")?,
         };
         let rates = [config.bytes_per_second, config.flops_per_second, config.link_bytes_per_second, config.sms.into()];
         ensure!(rates.iter().all(|rate| *rate > 0.0), InvalidValue, "the rates and the SM count must be positive");
@@ -187,6 +213,12 @@ impl Config {
         self.faults
             .iter()
             .any(|fault| matches!(fault, Fault::Kernel(kind, text) if *kind == wanted && entry.contains(text)))
+    }
+
+    /// What a process may allocate on each GPU.
+    pub fn free_bytes(&self) -> u64 {
+        let held = |fault: &Fault| if let Fault::HeldMemory(mib) = fault { (*mib as u64) << 20 } else { 0 };
+        self.memory_bytes.saturating_sub(self.faults.iter().map(held).sum())
     }
 
     pub fn node_of(&self, gpu: usize) -> usize {
@@ -254,7 +286,16 @@ impl FromStr for Fault {
 
     fn from_str(text: &str) -> std::result::Result<Self, UnknownName> {
         let number = |digits: &str| digits.parse().map_err(|_| UnknownName);
+        let in_call = |kind, place: &str| {
+            let (call, from) = place.split_once(':').unwrap_or((place, "1"));
+            Ok(Self::Call { kind, call: call.into(), from: from.parse().map_err(|_| UnknownName)? })
+        };
         Ok(match (text, text.split_once('=')) {
+            (_, Some(("fail", place))) => in_call(CallFault::Fail, place)?,
+            (_, Some(("stall", place))) => in_call(CallFault::Stall, place)?,
+            (_, Some(("abort", place))) => in_call(CallFault::Abort, place)?,
+            (_, Some(("lose", place))) => in_call(CallFault::Lose, place)?,
+            (_, Some(("held-memory", mib))) => Self::HeldMemory(number(mib)?),
             (_, Some(("wrong-output", entry))) => Self::Kernel(KernelFault::WrongOutput, entry.into()),
             (_, Some(("crash", entry))) => Self::Kernel(KernelFault::Crash, entry.into()),
             (_, Some(("hang", entry))) => Self::Kernel(KernelFault::Hang, entry.into()),
@@ -274,6 +315,7 @@ impl FromStr for Fault {
             ("descriptor-offsets", _) => Self::DescriptorOffsets,
             ("scale-column", _) => Self::ScaleColumn,
             ("tenant", _) => Self::Tenant,
+            ("numa-memory", _) => Self::NumaMemory,
             ("throttle", _) => Self::Throttle,
             ("nvml-refuses", _) => Self::NvmlRefuses,
             ("no-nvml", _) => Self::NoNvml,

@@ -67,6 +67,10 @@ fn a_module_must_suit_the_gpu_and_the_driver() {
     assert_eq!(load(Model::B200, "sm_90", "sm_90a"), Status::InvalidPtx);
     assert_eq!(load(Model::H100, "sm_90", "sm_100"), Status::InvalidPtx);
     assert_eq!(load(Model::H100, "8.0", "9.0"), Status::UnsupportedPtxVersion);
+    assert_eq!(
+        [load(Model::H100, "8.0", "8.8"), load(Model::H100, "8.0", "8.9")],
+        [Status::Success, Status::UnsupportedPtxVersion]
+    );
     assert_eq!(load(Model::H100, ".visible", ".invisible"), Status::InvalidPtx);
     assert_eq!(load(Model::H100, "}", ""), Status::InvalidPtx);
 }

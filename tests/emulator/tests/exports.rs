@@ -3,7 +3,9 @@
 mod common;
 
 use std::ffi::CStr;
+use std::fs;
 use std::mem::MaybeUninit;
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 
 use common::get;
@@ -72,4 +74,26 @@ fn nvml_finds_a_gpu_by_the_uuid_that_cuda_gives() {
     let device = get(|device| unsafe { nvmlDeviceGetHandleByUUID(uuid.as_ptr().cast(), device) });
     assert_eq!(get(|celsius| nvmlDeviceGetTemperature(device, 0, celsius)), 40);
     assert_eq!([nvmlShutdown(), nvmlShutdown()], [0, 1]);
+}
+
+fn sources(folder: &Path) -> String {
+    let text = |path: PathBuf| if path.is_dir() { sources(&path) } else { fs::read_to_string(path).unwrap() };
+    fs::read_dir(folder).unwrap().map(|entry| text(entry.unwrap().path())).collect()
+}
+
+/// A function that passed no gate would be missing from the list of calls, and so from the tests of faults.
+#[test]
+fn every_function_that_returns_a_status_starts_at_its_gate() {
+    let text = sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/abi"));
+    let functions = text.split("extern \"C\" fn ").skip(1).filter_map(|function| {
+        let (signature, body) = function.split_once('{')?;
+        let name = signature.split(['(', '_']).next()?;
+        signature.ends_with("-> Code ").then_some((name, body.trim_start()))
+    });
+    let functions: Vec<_> = functions.collect();
+    assert!(functions.len() > 100);
+    for (name, body) in functions {
+        let is_alias = body.starts_with(&format!("{name}("));
+        assert!(is_alias || body.starts_with(&format!("gate!({name});")), "{name} has no gate");
+    }
 }

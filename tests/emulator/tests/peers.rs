@@ -196,4 +196,18 @@ fn fabric_memory_needs_a_fabric_and_every_step_of_mapping() {
     assert_eq!(status(context.open_ipc_handle(&ipc_handle)), Status::InvalidContext);
     context.grant_access(address, GRANULARITY).unwrap();
     assert_eq!(status(context.fill(address, 0, 4, None)), Status::Success);
+    assert_eq!(status(context.free(local, None)), Status::NotSupported);
+}
+
+#[test]
+fn fabric_memory_comes_back_with_its_last_mapping_or_handle() {
+    let Rig { mut context, .. } = Rig::with(config(&[]));
+    let whole = context.available_bytes();
+    let (memory, address) =
+        (context.create_fabric_memory(GRANULARITY).unwrap(), context.reserve_addresses(GRANULARITY, 0).unwrap());
+    context.map(address, GRANULARITY, memory).and_then(|()| context.release(memory)).unwrap();
+    assert_eq!(status(context.free_addresses(address, GRANULARITY)), Status::InvalidValue);
+    assert_eq!(context.available_bytes(), whole - GRANULARITY);
+    context.unmap(address, GRANULARITY).and_then(|()| context.free_addresses(address, GRANULARITY)).unwrap();
+    assert_eq!((context.available_bytes(), status(context.unmap(address, GRANULARITY))), (whole, Status::InvalidValue));
 }

@@ -1,6 +1,7 @@
 //! One GPU as a rank of an all-to-all exchange. All ranks are given the same calls in the same order.
 
 mod arena;
+mod fabric;
 mod native;
 mod packed;
 mod prepared;
@@ -24,6 +25,7 @@ use self::routing::Routing;
 use super::buffer::Buffer;
 use super::fill::Filler;
 use super::nccl::{Communicator, Nccl};
+use super::status::wait_for;
 use super::timer::Timer;
 use super::{describe, open_stream};
 use crate::device::{DeviceError, unplanned};
@@ -72,18 +74,13 @@ impl Rank {
         })
     }
 
-    fn nccl(&self) -> Result<&'static Nccl, DeviceError> {
-        let nccl = Nccl::load()?;
-        nccl.check_version(self.stream.context().compute_capability()?.0).map(|()| nccl)
-    }
-
     pub fn nccl_id(&self) -> Result<Vec<u8>, DeviceError> {
-        self.nccl()?.unique_id()
+        Nccl::load()?.unique_id()
     }
 
     /// Returns NCCL's version.
     pub fn start_nccl(&mut self, id: &[u8], ranks: u32, patience: Duration) -> Result<String, DeviceError> {
-        let nccl = self.nccl()?;
+        let nccl = Nccl::load()?;
         self.world = Some(Rc::new(nccl.join(id, self.rank, ranks, patience)?));
         Ok(nccl.version.to_string())
     }
@@ -116,9 +113,10 @@ impl Rank {
     /// Makes this rank's arena anew, and returns the handle by which peers map it. Only `sharing` ranks have one.
     pub fn allocate(&mut self, rows_bytes: u64, transport: Transport, sharing: u32) -> Result<Vec<u8>, DeviceError> {
         let transport = if self.rank < sharing { transport } else { Transport::NcclOnly };
-        (self.graph, self.prepared, self.arena) = (None, None, None);
-        let arena = self.arena.insert(Arena::new(&self.stream, self.rank, Areas { rows_bytes }, transport)?);
-        Ok(arena.handle.clone())
+        (self.graph, self.prepared) = (None, None);
+        let kept = self.arena.take().filter(|_| transport == Transport::NcclOnly).and_then(Arena::for_nccl_alone);
+        let arena = kept.map_or_else(|| Arena::new(&self.stream, self.rank, Areas { rows_bytes }, transport), Ok)?;
+        Ok(self.arena.insert(arena).handle.clone())
     }
 
     /// Returns the first rank that cannot be reached, and why.
@@ -186,7 +184,7 @@ impl Rank {
 
     /// Waits for the launches so far, and returns the receive half that the last one filled.
     fn finish(&self, prepared: &Prepared) -> Result<u32, DeviceError> {
-        self.stream.synchronize()?;
+        wait_for(&self.stream)?;
         if let Method::Native(_) = prepared.method { self.kernels.finish(self.arena()?) } else { Ok(0) }
     }
 

@@ -11,6 +11,7 @@ use super::tables::Tables;
 use crate::device::cuda::buffer::Buffer;
 use crate::device::cuda::built::built;
 use crate::device::cuda::launch::{Function, argument};
+use crate::device::cuda::status::wait_for;
 use crate::device::{DeviceError, unplanned};
 use crate::spec::exchange::Operation;
 
@@ -76,7 +77,7 @@ impl Kernels {
         let signals: Vec<_> = arenas.iter().map(|peer| peer + Areas::ARRIVALS + 4 * u64::from(rank)).collect();
         let signals = Buffer::holding(stream, &signals)?;
         arena.own().set(Areas::HEADER, 0)?;
-        stream.synchronize()?;
+        wait_for(stream)?;
         let group = Group {
             control: arenas[rank as usize],
             arrivals: arenas[rank as usize] + Areas::ARRIVALS,

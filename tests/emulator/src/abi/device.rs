@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
+use super::gate::gate;
 use super::process::{self, CURRENT, call, call_and_wait, config, device, devices};
 use super::{Code, Out, put, put_text};
 use crate::config::{BUS_WIDTH_BITS, Config, L2_BYTES, SHARED_BYTES_DEFAULT, uuid};
@@ -10,6 +11,7 @@ use crate::error::{Result, Status, ensure, unsupported};
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: c_uint) -> Code {
+    gate!(cuInit);
     call(|| {
         ensure!(flags == 0, InvalidValue, "cuInit takes no flags");
         process::initialize()
@@ -18,16 +20,19 @@ pub extern "C" fn cuInit(flags: c_uint) -> Code {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Code {
+    gate!(cuDriverGetVersion);
     call(|| put(version, config()?.driver_version as c_int))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorName(code: Code, name: Out<*const c_char>) -> Code {
+    gate!(cuGetErrorName);
     describe(Status::describe(code).map(|(name, _)| name), name)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorString(code: Code, text: Out<*const c_char>) -> Code {
+    gate!(cuGetErrorString);
     describe(Status::describe(code).map(|(_, text)| text), text)
 }
 
@@ -40,16 +45,19 @@ fn describe(text: Option<&'static CStr>, out: Out<*const c_char>) -> Code {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetCount(count: Out<c_int>) -> Code {
+    gate!(cuDeviceGetCount);
     call(|| put(count, devices()?.len() as c_int))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGet(handle: Out<c_int>, ordinal: c_int) -> Code {
+    gate!(cuDeviceGet);
     call(|| device(ordinal).and_then(|_| put(handle, ordinal)))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, capacity: c_int, ordinal: c_int) -> Code {
+    gate!(cuDeviceGetName);
     call(|| {
         device(ordinal)?;
         // SAFETY: the caller gives a buffer of that capacity.
@@ -59,6 +67,7 @@ pub unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, capacity: c_int, ord
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetUuid(out: Out<[u8; 16]>, ordinal: c_int) -> Code {
+    gate!(cuDeviceGetUuid);
     call(|| put(out, uuid(device(ordinal)?.physical_index)))
 }
 
@@ -69,11 +78,13 @@ pub extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, ordinal: c_int) -> Code
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, ordinal: c_int) -> Code {
+    gate!(cuDeviceTotalMem);
     call(|| device(ordinal).and_then(|_| put(bytes, config()?.memory_bytes as usize)))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, name: c_uint, ordinal: c_int) -> Code {
+    gate!(cuDeviceGetAttribute);
     call(|| device(ordinal).and_then(|_| put(value, attribute(config()?, name)? as c_int)))
 }
 
@@ -118,21 +129,25 @@ fn context_handle(ordinal: Option<usize>) -> Handle {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, ordinal: c_int) -> Code {
+    gate!(cuDevicePrimaryCtxRetain);
     call(|| device(ordinal)?.retain().and_then(|()| put(context, context_handle(Some(ordinal as usize)))))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: c_int) -> Code {
+    gate!(cuDevicePrimaryCtxRelease);
     call(|| device(ordinal)?.release())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Code {
+    gate!(cuCtxGetCurrent);
     call(|| devices().and_then(|_| put(context, context_handle(CURRENT.get()))))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
+    gate!(cuCtxSetCurrent);
     call(|| {
         ensure!(context.0 <= devices()?.len(), Status::InvalidContext);
         CURRENT.set(context.0.checked_sub(1));
@@ -142,5 +157,6 @@ pub extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxSynchronize() -> Code {
+    gate!(cuCtxSynchronize);
     call_and_wait(Context::synchronize)
 }

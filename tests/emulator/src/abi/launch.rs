@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
+use super::gate::gate;
 use super::process::call_in_context;
 use super::{Code, Out, array, put};
 use crate::driver::{Context, ELF_MAGIC, ElfHeader, Handle, Shape, elf_len};
@@ -57,6 +58,7 @@ impl LaunchConfig {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const u8) -> Code {
+    gate!(cuModuleLoadData);
     call_in_context(|context| {
         ensure!(!image.is_null(), InvalidValue, "the image is null");
         // SAFETY: an image is text with a terminator, or an ELF file, whose header has zeros and gives its length.
@@ -74,11 +76,13 @@ pub unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const u8)
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuModuleUnload(module: Handle) -> Code {
+    gate!(cuModuleUnload);
     call_in_context(|context| context.unload_module(module))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) -> Code {
+    gate!(cuModuleGetFunction);
     call_in_context(|context| {
         ensure!(!name.is_null(), InvalidValue, "the name is null");
         // SAFETY: the caller gives a terminated string.
@@ -88,6 +92,7 @@ pub unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Hand
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_int) -> Code {
+    gate!(cuFuncSetAttribute);
     call_in_context(|context| {
         ensure!(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, unsupported!("function attribute {attribute}"));
         context.allow_dynamic_shared(function, value as u32)
@@ -100,6 +105,7 @@ pub unsafe extern "C" fn cuOccupancyMaxActiveClusters(
     function: Handle,
     config: Option<&LaunchConfig>,
 ) -> Code {
+    gate!(cuOccupancyMaxActiveClusters);
     call_in_context(|context| {
         // SAFETY: the caller gives a valid configuration.
         let shape = unsafe { config.ok_or(Status::InvalidValue)?.shape() }?;
@@ -121,6 +127,7 @@ pub unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     extra: *const *const u8,
 ) -> Code {
+    gate!(cuLaunchKernel);
     let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
     let config =
         LaunchConfig { grid, block, dynamic_shared_bytes, stream, attributes: std::ptr::null(), attribute_count: 0 };
@@ -135,6 +142,7 @@ pub unsafe extern "C" fn cuLaunchKernelEx(
     arguments: *const *const u8,
     extra: *const *const u8,
 ) -> Code {
+    gate!(cuLaunchKernelEx);
     call_in_context(|context: &mut Context| {
         ensure!(extra.is_null(), unsupported!("passing arguments in `extra`"));
         let (config, sizes) = (config.ok_or(Status::InvalidValue)?, context.parameter_sizes(function)?);

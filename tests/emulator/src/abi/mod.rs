@@ -8,6 +8,7 @@
 
 pub mod cublaslt;
 pub mod device;
+mod gate;
 pub mod launch;
 pub mod memory;
 pub mod nccl;

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
+use super::gate::gate;
 use super::process::{call, call_in_context, device};
 use super::{Code, Out, array, put};
 use crate::driver::{Context, GRANULARITY, Handle, SHAREABLE_BYTES};
@@ -78,11 +79,13 @@ fn require_no_flags(flags: u64) -> Result<()> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuIpcGetMemHandle(handle: Out<MemoryHandle>, address: u64) -> Code {
+    gate!(cuIpcGetMemHandle);
     call_in_context(|context| put(handle, MemoryHandle(context.ipc_handle(address)?)))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuIpcOpenMemHandle_v2(address: Out<u64>, handle: MemoryHandle, flags: c_uint) -> Code {
+    gate!(cuIpcOpenMemHandle);
     call_in_context(|context| {
         ensure!(flags == LAZY_ENABLE_PEER_ACCESS, InvalidValue, "the flags must be LAZY_ENABLE_PEER_ACCESS");
         put(address, context.open_ipc_handle(&handle.0)?)
@@ -95,6 +98,7 @@ pub extern "C" fn cuMemGetAllocationGranularity(
     properties: Option<&AllocationProperties>,
     option: c_uint,
 ) -> Code {
+    gate!(cuMemGetAllocationGranularity);
     call(|| {
         ensure!(option <= GRANULARITY_RECOMMENDED, InvalidValue, "there is no granularity {option}");
         properties.ok_or(Status::InvalidValue)?.check()?;
@@ -109,6 +113,7 @@ pub extern "C" fn cuMemCreate(
     properties: Option<&AllocationProperties>,
     flags: u64,
 ) -> Code {
+    gate!(cuMemCreate);
     call_in_context(|context| {
         let properties = properties.ok_or(Status::InvalidValue)?;
         require_no_flags(flags).and(properties.check()).and(properties.location.require_current(context))?;
@@ -123,6 +128,7 @@ pub extern "C" fn cuMemExportToShareableHandle(
     handle_type: c_uint,
     flags: u64,
 ) -> Code {
+    gate!(cuMemExportToShareableHandle);
     call_in_context(|context| {
         ensure!(handle_type == HANDLE_TYPE_FABRIC, InvalidValue, "the memory was created for fabric handles");
         require_no_flags(flags)?;
@@ -136,6 +142,7 @@ pub extern "C" fn cuMemImportFromShareableHandle(
     handle: Option<&MemoryHandle>,
     handle_type: c_uint,
 ) -> Code {
+    gate!(cuMemImportFromShareableHandle);
     call_in_context(|context| {
         require_fabric_type(handle_type)?;
         put(memory, context.import_fabric_handle(&handle.ok_or(Status::InvalidValue)?.0)?)
@@ -145,6 +152,7 @@ pub extern "C" fn cuMemImportFromShareableHandle(
 /// The driver is free to ignore the hint.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemAddressReserve(address: Out<u64>, len: usize, alignment: usize, _hint: u64, flags: u64) -> Code {
+    gate!(cuMemAddressReserve);
     call_in_context(|context| {
         require_no_flags(flags)?;
         put(address, context.reserve_addresses(len as u64, alignment as u64)?)
@@ -153,6 +161,7 @@ pub extern "C" fn cuMemAddressReserve(address: Out<u64>, len: usize, alignment: 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemMap(address: u64, len: usize, offset: usize, memory: Handle, flags: u64) -> Code {
+    gate!(cuMemMap);
     call_in_context(|context| {
         ensure!(offset == 0, InvalidValue, "the offset must be zero");
         require_no_flags(flags)?;
@@ -167,6 +176,7 @@ pub unsafe extern "C" fn cuMemSetAccess(
     descriptions: *const AccessDescription,
     count: usize,
 ) -> Code {
+    gate!(cuMemSetAccess);
     call_in_context(|context| {
         ensure!(count > 0, InvalidValue, "no access is described");
         // SAFETY: the caller gives `count` descriptions.
@@ -176,4 +186,22 @@ pub unsafe extern "C" fn cuMemSetAccess(
         }
         context.grant_access(address, len as u64)
     })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemUnmap(address: u64, len: usize) -> Code {
+    gate!(cuMemUnmap);
+    call_in_context(|context| context.unmap(address, len as u64))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemAddressFree(address: u64, len: usize) -> Code {
+    gate!(cuMemAddressFree);
+    call_in_context(|context| context.free_addresses(address, len as u64))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemRelease(memory: Handle) -> Code {
+    gate!(cuMemRelease);
+    call_in_context(|context| context.release(memory))
 }

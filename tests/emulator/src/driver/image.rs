@@ -27,7 +27,7 @@ pub fn load(image: &[u8], config: &Config) -> Result<Vec<Kernel>> {
     }
     let source = str::from_utf8(image).map_err(|_| error!(InvalidImage, "the image is neither a cubin nor PTX"))?;
     let header = ptx::parse_header(source)?;
-    ensure!(suits_driver(header, config), Status::UnsupportedPtxVersion);
+    ensure!(can_compile(source, config), Status::UnsupportedPtxVersion);
     ensure!(suits_gpu(header, config), Status::InvalidPtx);
     ptx::parse_kernels(source)
 }
@@ -60,6 +60,17 @@ fn architecture(header: &ElfHeader) -> u32 {
 /// PTX 8 came with CUDA 12, and PTX 9 with CUDA 13.
 fn suits_driver(header: Header, config: &Config) -> bool {
     header.major_version + 4 <= config.driver_version / 1000
+}
+
+/// A driver compiles no PTX newer than its own: 8.7 came with CUDA 12.8, 8.8 with 12.9, and 9.0 with 13.0.
+fn can_compile(source: &str, config: &Config) -> bool {
+    let (major, minor) = (config.driver_version / 1000, config.driver_version % 1000 / 10);
+    let newest = (major.saturating_sub(4), if major == 12 && minor >= 6 { minor - 1 } else { minor });
+    let version = source.split_whitespace().skip_while(|word| *word != ".version").nth(1);
+    let version = version.and_then(|text| text.split_once('.'));
+    version
+        .and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()))
+        .is_some_and(|version| version <= newest)
 }
 
 fn suits_gpu(header: Header, config: &Config) -> bool {

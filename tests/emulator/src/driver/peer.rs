@@ -54,6 +54,18 @@ impl Context {
         self.gpu.memory.grant_access(address, len)
     }
 
+    pub fn unmap(&mut self, address: u64, len: u64) -> Result<()> {
+        self.gpu.memory.unmap(address, len)
+    }
+
+    pub fn free_addresses(&mut self, address: u64, len: u64) -> Result<()> {
+        self.gpu.memory.unreserve(address, len)
+    }
+
+    pub fn release(&mut self, memory: Handle) -> Result<()> {
+        self.segments.remove(memory).map(|segment| self.gpu.memory.let_go(segment))
+    }
+
     fn segment(&self, memory: Handle) -> Result<&Arc<Segment>> {
         self.segments.get(memory).map_err(|_| Status::InvalidValue.into())
     }

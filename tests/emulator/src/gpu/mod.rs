@@ -49,7 +49,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn new(config: Arc<Config>, index: usize) -> Self {
         Self {
-            memory: Memory::new(index, config.memory_bytes, config.has(&Fault::LostWrites(index))),
+            memory: Memory::new(index, config.free_bytes(), config.has(&Fault::LostWrites(index))),
             speed: if config.has(&Fault::Slow(index)) { SLOW_SHARE } else { 1.0 },
             index,
             config,

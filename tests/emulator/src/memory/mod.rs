@@ -106,7 +106,10 @@ impl Memory {
     }
 
     pub fn free(&mut self, base: u64) -> Result<()> {
-        self.available += self.allocated_at(base)?.len;
+        let allocation = self.allocated_at(base)?;
+        let is_private = matches!(allocation.backing, Backing::Pages(_));
+        ensure!(is_private, NotSupported, "freeing {base:#x} is undefined, as a peer may still have it open");
+        self.available += allocation.len;
         self.allocations.remove(&base);
         self.generation += 1;
         Ok(())

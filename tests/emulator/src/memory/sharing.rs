@@ -152,6 +152,32 @@ impl Memory {
         Ok(())
     }
 
+    pub fn unmap(&mut self, base: u64, len: u64) -> Result<()> {
+        let segment =
+            match self.allocations.get(&base).filter(|allocation| allocation.len == len).map(|found| &found.backing) {
+                Some(Backing::Shared(Mapping { segment, origin: Origin::Mapped { .. }, .. })) => Arc::clone(segment),
+                _ => return Err(error!(InvalidValue, "{len} bytes at {base:#x} are not one whole mapping")),
+            };
+        self.allocations.remove(&base);
+        self.generation += 1;
+        self.let_go(segment);
+        Ok(())
+    }
+
+    pub fn unreserve(&mut self, base: u64, len: u64) -> Result<()> {
+        let range = base..base.saturating_add(len);
+        ensure!(self.reservations.contains(&range), InvalidValue, "{len} bytes at {base:#x} are not one reservation");
+        ensure!(self.allocations.range(range.clone()).next().is_none(), InvalidValue, "{base:#x} is still mapped");
+        self.reservations.retain(|reserved| *reserved != range);
+        Ok(())
+    }
+
+    /// The GPU's own memory comes back with this process's last hold on it.
+    pub fn let_go(&mut self, segment: Arc<Segment>) {
+        let own = Arc::into_inner(segment).filter(|segment| segment.shareable.gpu == self.gpu);
+        self.available += own.map_or(0, |segment| segment.len());
+    }
+
     fn install(&mut self, base: u64, segment: Arc<Segment>, origin: Origin) {
         let (len, loses_writes) = (segment.len(), self.loses_peer_writes && segment.shareable.gpu != self.gpu);
         let backing = Backing::Shared(Mapping { segment, origin, loses_writes });

@@ -8,6 +8,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use self::descriptors::{FP8_ALIGNMENT, Operation, Preference};
 use self::status::{Answer, Failure, call};
+use super::gate::gate;
 use super::process::{config, with_context};
 use super::{Code, Out, array, put};
 use crate::driver::{Handle, Table};
@@ -68,16 +69,19 @@ pub extern "C" fn cublasLtGetStatusName(code: Code) -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtCreate(library: Out<Handle>) -> Code {
+    gate!(cublasLtCreate);
     call(|| Ok(with_context(|_| put(library, objects().libraries.insert(())))?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtDestroy(library: Handle) -> Code {
+    gate!(cublasLtDestroy);
     call(|| Ok(objects().libraries.remove(library)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtMatmulDescCreate(operation: Out<Handle>, compute_type: c_uint, scale_type: c_uint) -> Code {
+    gate!(cublasLtMatmulDescCreate);
     call(|| Ok(put(operation, objects().operations.insert(Operation::new(compute_type, scale_type)?))?))
 }
 
@@ -88,12 +92,14 @@ pub unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
     value: *const u8,
     len: usize,
 ) -> Code {
+    gate!(cublasLtMatmulDescSetAttribute);
     // SAFETY: the caller gives a value of that length.
     call(|| Ok(objects().operations.get_mut(operation)?.set(attribute, unsafe { array(value, len) }?)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtMatmulDescDestroy(operation: Handle) -> Code {
+    gate!(cublasLtMatmulDescDestroy);
     call(|| Ok(objects().operations.remove(operation).map(drop)?))
 }
 
@@ -105,6 +111,7 @@ pub extern "C" fn cublasLtMatrixLayoutCreate(
     columns: u64,
     leading: i64,
 ) -> Code {
+    gate!(cublasLtMatrixLayoutCreate);
     call(|| Ok(put(layout, objects().layouts.insert(descriptors::layout(data_type, rows, columns, leading)?))?))
 }
 
@@ -115,17 +122,20 @@ pub unsafe extern "C" fn cublasLtMatrixLayoutSetAttribute(
     value: *const u8,
     len: usize,
 ) -> Code {
+    gate!(cublasLtMatrixLayoutSetAttribute);
     // SAFETY: the caller gives a value of that length.
     call(|| Ok(descriptors::set_layout(objects().layouts.get_mut(layout)?, attribute, unsafe { array(value, len) }?)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtMatrixLayoutDestroy(layout: Handle) -> Code {
+    gate!(cublasLtMatrixLayoutDestroy);
     call(|| Ok(objects().layouts.remove(layout).map(drop)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtMatmulPreferenceCreate(preference: Out<Handle>) -> Code {
+    gate!(cublasLtMatmulPreferenceCreate);
     call(|| Ok(put(preference, objects().preferences.insert(Preference::default()))?))
 }
 
@@ -136,12 +146,14 @@ pub unsafe extern "C" fn cublasLtMatmulPreferenceSetAttribute(
     value: *const u8,
     len: usize,
 ) -> Code {
+    gate!(cublasLtMatmulPreferenceSetAttribute);
     // SAFETY: the caller gives a value of that length.
     call(|| Ok(objects().preferences.get_mut(preference)?.set(attribute, unsafe { array(value, len) }?)?))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cublasLtMatmulPreferenceDestroy(preference: Handle) -> Code {
+    gate!(cublasLtMatmulPreferenceDestroy);
     call(|| Ok(objects().preferences.remove(preference).map(drop)?))
 }
 
@@ -168,6 +180,7 @@ pub unsafe extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     results: *mut HeuristicResult,
     returned: Out<c_int>,
 ) -> Code {
+    gate!(cublasLtMatmulAlgoGetHeuristic);
     call(|| {
         ensure!(requested > 0 && !results.is_null(), InvalidValue, "there is no room for a result");
         problem(library, operation, [a_layout, b_layout, c_layout, d_layout])?;
@@ -203,6 +216,7 @@ pub extern "C" fn cublasLtMatmul(
     workspace_bytes: u64,
     stream: Handle,
 ) -> Code {
+    gate!(cublasLtMatmul);
     call(|| {
         let problem = problem(library, operation, [a_layout, b_layout, c_layout, d_layout])?;
         let (&alpha, &beta) = alpha.zip(beta).ok_or_else(|| error!(InvalidValue, "alpha or beta is null"))?;

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use self::communicator::Operation;
+use super::gate::gate;
 use super::process::{CURRENT, config, with_context, work_in_background};
 use super::{Code, Out};
 use crate::driver::Handle;
@@ -84,6 +85,7 @@ fn put<T>(out: Out<T>, value: T) -> Answer<Outcome> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetVersion(version: Out<c_int>) -> Code {
+    gate!(ncclGetVersion);
     call(|| put(version, config()?.nccl_version as c_int))
 }
 
@@ -99,6 +101,7 @@ pub extern "C" fn ncclGetLastError(_communicator: Handle) -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Code {
+    gate!(ncclGetUniqueId);
     call(|| put(id, UniqueId::from_environment()?))
 }
 
@@ -110,6 +113,7 @@ pub extern "C" fn ncclCommInitRankConfig(
     rank: c_int,
     config: Option<&CommunicatorConfig>,
 ) -> Code {
+    gate!(ncclCommInitRankConfig);
     call(|| {
         group::forbid("making a communicator")?;
         ensure!(out.is_some(), failure!(InvalidArgument, "an argument is null"));
@@ -136,6 +140,7 @@ pub unsafe extern "C" fn ncclCommSplit(
     child: *mut Handle,
     config: Option<&CommunicatorConfig>,
 ) -> Code {
+    gate!(ncclCommSplit);
     call(|| {
         group::forbid("splitting a communicator")?;
         let (team, inherited) = (communicator::team(parent)?, communicator::is_blocking(parent)?);
@@ -150,22 +155,26 @@ pub unsafe extern "C" fn ncclCommSplit(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclCommGetAsyncError(handle: Handle, state: Out<Code>) -> Code {
+    gate!(ncclCommGetAsyncError);
     call(|| put(state, report(communicator::poll(handle)?)))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclCommAbort(handle: Handle) -> Code {
+    gate!(ncclCommAbort);
     call(|| if handle.0 == 0 { Ok(()) } else { communicator::abort(handle) }.map(|()| Outcome::Success))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGroupStart() -> Code {
+    gate!(ncclGroupStart);
     group::start();
     Outcome::Success as Code
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGroupEnd() -> Code {
+    gate!(ncclGroupEnd);
     call(group::end)
 }
 
@@ -190,6 +199,7 @@ pub extern "C" fn ncclSend(
     handle: Handle,
     stream: Handle,
 ) -> Code {
+    gate!(ncclSend);
     call(|| {
         group::add(handle, stream, |team, exchange| {
             point_to_point(team, from, len, data_type, peer).map(|send| exchange.sends.push(send))
@@ -206,6 +216,7 @@ pub extern "C" fn ncclRecv(
     handle: Handle,
     stream: Handle,
 ) -> Code {
+    gate!(ncclRecv);
     call(|| {
         group::add(handle, stream, |team, exchange| {
             point_to_point(team, to, len, data_type, peer).map(|receive| exchange.receives.push(receive))
@@ -222,6 +233,7 @@ pub extern "C" fn ncclAllGather(
     handle: Handle,
     stream: Handle,
 ) -> Code {
+    gate!(ncclAllGather);
     call(|| {
         group::add(handle, stream, |team, exchange| {
             require_bytes(data_type)?;

@@ -1,0 +1,51 @@
+//! Lets a run that is told to stop first write what it has.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::{flag, low_level};
+
+use crate::device::DeviceError;
+
+/// The longest that any wait goes without a look at the signals.
+pub const LATENCY: Duration = Duration::from_millis(50);
+
+/// The last signal received, or 0.
+static RECEIVED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+/// From now on, Ctrl-C and SIGTERM make every wait for a worker fail. If a handler cannot be set, its signal still
+/// ends the process, and the journal keeps the points.
+pub fn watch() {
+    for signal in [SIGINT, SIGTERM] {
+        _ = flag::register_usize(signal, Arc::clone(&RECEIVED), signal as usize);
+    }
+    // With any handler, a file that outgrows `ulimit -f` is a write error like a full disk.
+    _ = flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)));
+}
+
+fn received() -> Option<c_int> {
+    Some(RECEIVED.load(Ordering::SeqCst) as c_int).filter(|&signal| signal != 0)
+}
+
+pub fn check() -> Result<(), DeviceError> {
+    let name = |signal| low_level::signal_name(signal).unwrap_or("a signal");
+    received().map_or(Ok(()), |signal| Err(DeviceError::Interrupted(name(signal).into())))
+}
+
+pub fn sleep(time: Duration) -> Result<(), DeviceError> {
+    let started = Instant::now();
+    while let Some(left) = time.checked_sub(started.elapsed()) {
+        check()?;
+        thread::sleep(left.min(LATENCY));
+    }
+    Ok(())
+}
+
+/// Ends the process by the signal that it received, if any, so that a shell script around it stops too.
+pub fn obey() {
+    _ = received().map(low_level::emulate_default_handler);
+}

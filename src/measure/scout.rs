@@ -1,0 +1,78 @@
+//! Asks the driver, NVML and NCCL about the machine. A worker makes the calls, since any of them can hang or crash.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::process::{Setback, Worker, start_deadline};
+use super::protocol::Request;
+use crate::device::DeviceError;
+use crate::device::cuda::nvml::Readings;
+use crate::spec::hardware::{DeviceId, Hardware};
+use crate::spec::units::Bytes;
+
+/// How NVML hung or crashed. It is then not asked again, as every look would cost another deadline.
+static NVML_BREAKDOWN: OnceLock<String> = OnceLock::new();
+
+pub fn trusts_nvml() -> bool {
+    NVML_BREAKDOWN.get().is_none()
+}
+
+/// Its worker holds no context on a GPU, and serves all questions, so that the driver starts only once.
+pub struct Scout {
+    deadline: Duration,
+    worker: Option<Worker>,
+}
+
+impl Scout {
+    /// `deadline` is that of one step of a run.
+    pub fn new(deadline: Duration) -> Self {
+        Self { deadline, worker: None }
+    }
+
+    pub fn count_gpus(&mut self) -> Result<u32, DeviceError> {
+        self.ask_driver(&Request::CountGpus)
+    }
+
+    pub fn describe(&mut self, id: DeviceId) -> Result<Hardware, DeviceError> {
+        let mut hardware: Hardware = self.ask_driver(&Request::Describe(id))?;
+        if let Some(gpu) = &mut hardware.gpu {
+            let readings = self.read_nvml(&gpu.uuid)?;
+            (gpu.driver, gpu.power_limit_w) = (readings.driver, readings.power_limit_w);
+            gpu.is_slice |= readings.is_partitioned == Some(true);
+        }
+        Ok(hardware)
+    }
+
+    /// This takes a context, so the worker ends with it.
+    pub fn free_memory(&mut self, gpu: u32) -> Result<Bytes, DeviceError> {
+        self.ask_driver(&Request::FreeMemory(gpu)).inspect(|_| self.worker = None)
+    }
+
+    pub fn nccl_version(&mut self) -> Result<String, DeviceError> {
+        self.ask(&Request::NcclVersion, self.deadline).map_err(|setback| setback.while_doing("loading NCCL"))
+    }
+
+    /// Whatever becomes of NVML, the answer is readings, with the cause among their refusals.
+    pub fn read_nvml(&mut self, uuid: &str) -> Result<Readings, DeviceError> {
+        let breakdown = match NVML_BREAKDOWN.get() {
+            Some(known) => known,
+            None => match self.ask(&Request::ReadNvml(uuid.into()), self.deadline) {
+                Ok(readings) => return Ok(readings),
+                Err(Setback::Kernel(kind, detail)) => NVML_BREAKDOWN.get_or_init(|| format!("NVML {kind}: {detail}")),
+                Err(Setback::Fatal(error)) => return Err(error),
+            },
+        };
+        Ok(Readings { refusals: vec![breakdown.clone()], ..Readings::default() })
+    }
+
+    fn ask_driver<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, DeviceError> {
+        self.ask(request, start_deadline(self.deadline)).map_err(|setback| setback.while_doing("starting"))
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, request: &Request, limit: Duration) -> Result<T, Setback> {
+        let mut worker = self.worker.take().map_or_else(|| Worker::spawn().map_err(Setback::Fatal), Ok)?;
+        worker.ask(request, limit).inspect(|_| self.worker = Some(worker))
+    }
+}
