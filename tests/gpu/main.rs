@@ -11,5 +11,6 @@ mod links;
 mod machine;
 mod native;
 mod nodes;
+mod pitfalls;
 mod planted;
 mod stops;
