@@ -14,3 +14,4 @@ mod nodes;
 mod pitfalls;
 mod planted;
 mod stops;
+mod stored;

@@ -1,0 +1,123 @@
+//! Every version must open what schema 1 stored. The files in `tests/fixtures/schema-1/` are never made anew.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Machine, assert_within, items, number};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/schema-1").join(name)
+}
+
+fn stored(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+/// A machine with a copy of this fixture in its folder `out`.
+fn holding(options: &str, name: &str) -> Machine {
+    let (machine, fixture) = (Machine::new(options), fixture(name));
+    fs::create_dir(machine.path("out")).unwrap();
+    fs::copy(&fixture, machine.path("out").join(fixture.file_name().unwrap())).unwrap();
+    machine
+}
+
+/// All that `old` holds must be in `new`, which may have more keys. `skipped` are keys that may differ.
+#[track_caller]
+fn assert_kept(old: &Value, new: &Value, place: &str, skipped: &[&str]) {
+    match old {
+        Value::Object(fields) => {
+            let kept = fields.iter().filter(|(key, _)| !skipped.contains(&key.as_str()));
+            kept.for_each(|(key, inner)| assert_kept(inner, &new[key], &format!("{place}/{key}"), skipped));
+        }
+        Value::Array(list) => {
+            assert_eq!(list.len(), items(new).len(), "{place}");
+            list.iter().zip(items(new)).for_each(|(old, new)| assert_kept(old, new, place, skipped));
+        }
+        // A solver's last digits depend on the platform.
+        Value::Number(_) => {
+            assert!((number(old) - number(new)).abs() <= 1e-3 * number(old).abs() + 1e-6, "{place}: {new}")
+        }
+        _ => assert_eq!(old, new, "{place}"),
+    }
+}
+
+/// The residuals and the sharpness of a knee with no noise are ill-determined, and are computed anew.
+const DERIVED: &str = "details";
+
+#[test]
+fn a_stored_run_is_fitted_whole_and_planned_from() {
+    let (machine, old) = (holding("", "run/result.json"), stored("run/result.json"));
+    assert_kept(&old, &machine.rstar("fit out --json").exits(0).json(), "", &[DERIVED]);
+    let plan = machine.rstar("plan --profile out --ep 2 --tokens 256 --json").exits(0).json();
+    assert_within(&plan["r_star"], number(&old["fits"][0]["r_star"]), 1e-3);
+    assert_eq!(json!([plan["origin"], plan["rows"][0]["link_kernel"]]), json!(["emulated", "native"]));
+}
+
+#[test]
+fn a_stored_import_is_fitted_whole_and_planned_from() {
+    let (machine, old) = (holding("", "imported/result.json"), stored("imported/result.json"));
+    assert_kept(&old, &machine.rstar("fit out --json").exits(0).json(), "", &[DERIVED]);
+    let plan = machine.rstar("plan --profile out --json").exits(0).json();
+    assert_within(&plan["r_star"], number(&old["fits"][0]["r_star"]), 1e-3);
+}
+
+#[test]
+fn a_stored_journal_replays_to_its_runs_result() {
+    let machine = holding("", "run/journal.jsonl");
+    machine.rstar("run --replay --out out").exits(0);
+    assert_kept(&stored("run/result.json"), &machine.result(), "", &[DERIVED, "duration_s"]);
+}
+
+fn lines(machine: &Machine) -> Vec<Value> {
+    machine.journal().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn rewrite(machine: &Machine, lines: &[Value]) {
+    fs::write(machine.path("out/journal.jsonl"), String::from_iter(lines.iter().map(|line| format!("{line}\n"))))
+        .unwrap();
+}
+
+/// Points of two builds must not mix, so the journal is first made to name this build and its kernels.
+#[test]
+fn a_stored_journal_is_resumed_by_its_own_build_only() {
+    let machine =
+        holding("--gpus 2", "run/journal.jsonl").with_config(&fs::read_to_string(fixture("run/sweep.toml")).unwrap());
+    let (mut lines, now) = (lines(&machine), machine.sweep("--dry-run --json").exits(0).json());
+    lines.truncate(lines.len() - 5);
+    lines[0]["setup"]["build"]["rstar"] = json!("0.0.0");
+    rewrite(&machine, &lines);
+    machine.sweep("--resume").exits(2).says("its build of rstar differs");
+
+    for part in ["build", "kernels", "datasheet"] {
+        lines[0]["setup"][part] = now[part].clone();
+    }
+    rewrite(&machine, &lines);
+    let kept = machine.journal();
+    machine.sweep("--resume").exits(0);
+    let (old, new) = (stored("run/result.json"), machine.result());
+    assert_kept(&old["points"], &new["points"], "", &[]);
+    assert!(machine.journal().starts_with(&kept) && items(&new["links"]).len() == items(&old["links"]).len());
+}
+
+#[test]
+fn a_damaged_or_newer_journal_is_refused_with_its_line_and_left_as_it_is() {
+    let visit = lines(&holding("", "run/journal.jsonl")).iter().position(|line| line.get("visit").is_some()).unwrap();
+    for (line, pointer, value, cause) in [
+        (0, "/schema", json!(2), "reads up to 1"),
+        (0, "/setup/config/rows", json!([]), "rows"),
+        (0, "/setup/kernels/0/tiles/0/tokens", json!(0), "tokens"),
+        (visit, "/visit/round", json!("first"), "invalid type"),
+        (visit, "/visit/samples/times_us", json!([]), "no samples"),
+        (visit, "/visit/samples/times_us/0", json!(-1), "times_us"),
+    ] {
+        let machine = holding("", "run/journal.jsonl");
+        let mut lines = lines(&machine);
+        *lines[line].pointer_mut(pointer).unwrap() = value;
+        rewrite(&machine, &lines);
+        let journal = machine.journal();
+        machine.rstar("run --replay --out out").exits(2).says(&format!("line {}:", line + 1)).says(cause);
+        assert!(machine.journal() == journal && !machine.path("out/result.json").exists());
+    }
+}
