@@ -14,7 +14,10 @@ use crate::measure::MeasureError;
 use crate::record::StoreError;
 use crate::record::imported::Tables;
 use crate::record::result::{RESULT_FILE, RunResult, write_result};
+use crate::record::stored::Stored;
 use crate::report;
+use crate::report::folder::write_report;
+use crate::report::page::Options;
 use crate::spec::catalogue::Catalogue;
 use crate::spec::input::InputError;
 use crate::spec::model::Model;
@@ -53,7 +56,7 @@ pub struct Arguments {
     /// List every refused curve, however many there are
     #[arg(long)]
     all: bool,
-    /// Write result.json into this folder, for `rstar plan --profile`
+    /// Write result.json and its report into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Replace a result.json that is already in --out
@@ -68,6 +71,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
         let cause = format!("{} exists; choose another --out, or pass --force to replace it", taken.display());
         return Err(InputError(cause).into());
     }
+    arguments.out.iter().try_for_each(|out| super::spare_open_run(out))?;
     let (configs, files): (Vec<_>, Vec<_>) = arguments.files.iter().partition(|path| import::is_model(path));
     let selection = arguments.selection(&configs, files.is_empty())?;
     let mut tables = Tables::default();
@@ -83,15 +87,15 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
     }
     let result = fit_tables(selection.filter(tables)?);
     let render = if arguments.all { report::imported::render_all } else { report::imported::render };
-    arguments.deliver(&result, json, render)?;
     let has_a_number = result.fits.iter().any(|entry| entry.fit.r_star.is_some()) || !result.links.is_empty();
+    arguments.deliver(result, json, render, Stored::Imported)?;
     Ok(if has_a_number { Exit::Done } else { Exit::Inconclusive })
 }
 
 fn refit(stored: RunResult, arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
     let result = RunResult { origin: stored.origin, ..fit_run(stored.measurement) };
-    arguments.deliver(&result, json, report::result::render)?;
-    Ok(super::run::exit_for(&result))
+    let exit = super::run::exit_for(&result);
+    arguments.deliver(result, json, report::result::render, |result| Stored::Run(Box::new(result))).map(|()| exit)
 }
 
 impl Arguments {
@@ -120,11 +124,18 @@ impl Arguments {
         self.files.len() == 1 && !(names || figures || self.rotated || self.catalogue.is_some())
     }
 
-    fn deliver<T: Serialize>(&self, result: &T, json: bool, render: fn(&T) -> String) -> Result<(), MeasureError> {
-        print(result, json, render)?;
+    fn deliver<T: Serialize>(
+        &self,
+        result: T,
+        json: bool,
+        render: fn(&T) -> String,
+        store: fn(T) -> Stored,
+    ) -> Result<(), MeasureError> {
+        print(&result, json, render)?;
         if let Some(folder) = &self.out {
             fs::create_dir_all(folder).map_err(|cause| StoreError::Io { path: folder.clone(), cause })?;
-            tell(&format!("Wrote {}", write_result(result, folder)?.display()));
+            tell(&format!("Wrote {}", write_result(&result, folder)?.display()));
+            tell(&format!("Wrote {}", write_report(&store(result), Options::default(), folder)?.display()));
         }
         Ok(())
     }

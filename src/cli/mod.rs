@@ -1,25 +1,36 @@
 //! The command line: parse, call, print.
 
+mod compare;
 mod doctor;
+mod export;
 mod fit;
 mod plan;
 mod progress;
+mod report;
 mod run;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 
+use crate::device::cuda::built;
 use crate::device::{DeviceError, cuda};
 use crate::measure::protocol::WORKER_COMMAND;
 use crate::measure::{MeasureError, worker};
+use crate::record::journal::Journal;
+use crate::record::result::RESULT_FILE;
+use crate::report::escape;
 use crate::spec::hardware::DeviceChoice;
+use crate::spec::input::InputError;
+use crate::spec::precision::Precision;
 
 /// Measures r*: the rows per expert at which a mixture-of-experts layer stops waiting for weights
 #[derive(Parser)]
-#[command(name = "rstar", version, after_help = EXIT_CODES)]
+#[command(name = "rstar", version = version().leak() as &str, after_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -36,8 +47,16 @@ enum Command {
     Fit(fit::Arguments),
     /// Say which term is slowest at each EP size, and which EP to take
     Plan(Box<plan::Arguments>),
+    /// Draw results as HTML, Markdown and SVG, ready to publish
+    Report(report::Arguments),
+    /// Judge a result against baselines, and fail if it is worse
+    Compare(compare::Arguments),
+    /// Write a result as a profile for a planner, or as figures for a dashboard
+    Export(export::Arguments),
     /// List the driver, GPUs and built-in kernels, and check each kernel's output
     Doctor(doctor::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     #[command(name = WORKER_COMMAND, hide = true)]
     Worker,
 }
@@ -45,9 +64,9 @@ enum Command {
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done
-  1  a kernel gave wrong output, faulted or hung
+  1  a regression, a wrong output, or a kernel, GPU or rank that failed
   2  bad usage, bad input, or a machine that cannot do it
-  3  inconclusive: every fit was refused";
+  3  inconclusive: every fit was refused, or the runs were too noisy to judge";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exit {
@@ -64,6 +83,10 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments, json),
         Command::Fit(arguments) => fit::run(&arguments, json),
         Command::Plan(arguments) => plan::run(&arguments, json),
+        Command::Report(arguments) => report::run(&arguments, json),
+        Command::Compare(arguments) => compare::run(&arguments, json),
+        Command::Export(arguments) => export::run(&arguments, json),
+        Command::Completions { shell } => print(&completions(shell), json, String::clone).map(|()| Exit::Done),
         Command::Doctor(arguments) => doctor::run(arguments, json),
         Command::Worker => Ok(worker::serve().map_or(Exit::CannotRun, |()| Exit::Done)),
     };
@@ -72,6 +95,55 @@ pub fn main() -> ExitCode {
         if matches!(error, MeasureError::Device(DeviceError::Fault(_))) { Exit::Failed } else { Exit::CannotRun }
     });
     ExitCode::from(exit as u8)
+}
+
+fn version() -> String {
+    let commit = option_env!("RSTAR_COMMIT").map(|commit| format!(" ({commit})")).unwrap_or_default();
+    format!("{}{commit}\n{}", env!("CARGO_PKG_VERSION"), kernels_in_build())
+}
+
+fn kernels_in_build() -> String {
+    let Ok(kernels) = built::built() else { return "No GPU kernels: built without nvcc".into() };
+    let mut precisions = BTreeMap::<_, BTreeSet<_>>::new();
+    for variant in kernels.variants {
+        precisions
+            .entry((variant.family.name(), variant.architecture.to_string()))
+            .or_default()
+            .insert(variant.precision);
+    }
+    let line = |((family, target), precisions): ((&str, String), BTreeSet<_>)| {
+        format!("{family} for {target}: {}", precisions.into_iter().map(Precision::name).collect::<Vec<_>>().join(", "))
+    };
+    let tools = format!("nvcc {}, DeepGEMM {}", kernels.nvcc, kernels.deepgemm.unwrap_or("not built in"));
+    [tools].into_iter().chain(precisions.into_iter().map(line)).collect::<Vec<_>>().join("\n")
+}
+
+fn completions(shell: clap_complete::Shell) -> String {
+    // The generator would offer hidden commands too.
+    let all = Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("rstar").version("").args(all.get_arguments()).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "rstar", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+/// Refuses a folder whose run has not written its result yet.
+fn spare_open_run(folder: &Path) -> Result<(), InputError> {
+    if Journal::exists_in(folder) && !folder.join(RESULT_FILE).exists() {
+        return Err(InputError(format!("{} holds an unfinished run; choose another --out", folder.display())));
+    }
+    Ok(())
+}
+
+/// Refuses an output file that is a stored result.
+fn spare_results(out: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<(), InputError> {
+    let Ok(existing) = out.canonicalize() else { return Ok(()) };
+    let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing));
+    if is_input || existing.ends_with(RESULT_FILE) || existing.ends_with("journal.jsonl") {
+        return Err(InputError(format!("{} holds a result; write to another file", out.display())));
+    }
+    Ok(())
 }
 
 /// Settles `auto`, and says so when that means the CPU.
@@ -85,12 +157,15 @@ fn takes_cpu(choice: DeviceChoice) -> bool {
 
 /// Writes to standard error, where a failure has nowhere left to be reported.
 fn tell(message: &str) {
-    _ = writeln!(io::stderr(), "{message}");
+    _ = writeln!(io::stderr(), "{}", escape::terminal(message));
 }
 
 /// Prints `record` as JSON or as text. A reader that has gone away is no error.
 fn print<T: Serialize>(record: &T, json: bool, render: fn(&T) -> String) -> Result<(), MeasureError> {
-    let text = if json { serde_json::to_string_pretty(record).map_err(io::Error::from) } else { Ok(render(record)) };
+    let text = match json {
+        true => serde_json::to_string_pretty(record).map(|text| escape::json(&text)).map_err(io::Error::from),
+        false => Ok(escape::terminal(&render(record))),
+    };
     match text.and_then(|text| writeln!(io::stdout(), "{text}")) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(crate::record::StoreError::Io { path: "standard output".into(), cause }.into())

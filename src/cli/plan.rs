@@ -12,8 +12,7 @@ use crate::plan::machine::Machine;
 use crate::plan::outcome::Basis;
 use crate::plan::planner::Planner;
 use crate::plan::profile::{Profile, Wanted};
-use crate::record::fit::Fit;
-use crate::record::setup::Setup;
+use crate::plan::profile_file::Calibration;
 use crate::record::stored::Stored;
 use crate::report;
 use crate::spec::catalogue::{Catalogue, Datasheet};
@@ -33,7 +32,7 @@ pub struct Arguments {
     /// Plan from this GPU's datasheet [default: b200]
     #[arg(long, conflicts_with = "profile")]
     gpu: Option<String>,
-    /// Plan from a result of `rstar run` or `rstar fit`: its folder or its result.json
+    /// Plan from a result of `rstar run` or `rstar fit`, or from a profile that `rstar export` wrote
     #[arg(long, value_name = "RESULT")]
     profile: Option<PathBuf>,
     /// Take the links from this result instead
@@ -136,28 +135,22 @@ impl Arguments {
 
     /// `None`, after saying so, when every fit that could serve was refused.
     fn planner_from_profile(&self, path: &Path) -> Result<Option<Planner>, InputError> {
-        let stored = Stored::read(path)?;
-        let model = match (&self.model, &stored) {
-            (None, Stored::Run(result)) if is_whole_model(&result.measurement.setup) => {
-                result.measurement.setup.model.clone()
-            }
+        let calibration = Calibration::read(path)?;
+        let model = match (&self.model, calibration.whole_model()) {
+            (None, Some(model)) => model.clone(),
             (name, _) => Model::find(name.as_deref().unwrap_or(DEFAULT_MODEL))?,
         };
         let wanted = Wanted { precision: self.precision, kernel: self.kernel.as_deref() };
-        let fits = stored.fits();
-        check_choice(&fits, wanted).map_err(|error| error.within(path.display()))?;
-        let Some(mut profile) = Profile::choose(&stored, &model, wanted) else {
-            let reasons = fits.iter().filter(|fit| wanted.matches(fit)).flat_map(|fit| &fit.refused);
-            let (path, reasons) = (path.display(), distinct(reasons.map(ToString::to_string)));
-            tell(&format!(
-                "{path} has no r* to plan from ({reasons}). `rstar fit {path}` says why; --gpu plans from peaks."
-            ));
-            return Ok(None);
+        let profile = match calibration {
+            Calibration::Result(stored) => profile_in(&stored, path, &model, wanted)?,
+            Calibration::Profile(profile) if wanted.admits(&profile.kernel, profile.precision) => Some(*profile),
+            Calibration::Profile(profile) => {
+                let cause =
+                    format!("it is for {} at {}, and rates do not carry over", profile.kernel, profile.precision);
+                return Err(InputError(cause).within(path.display()));
+            }
         };
-        let usable = fits.iter().filter(|fit| wanted.matches(fit) && fit.r_star.is_some()).count();
-        if usable > 1 && matches!(stored, Stored::Imported(_)) {
-            tell(&format!("Of {usable} fits, this takes the nearest to the model; --precision and --kernel choose."));
-        }
+        let Some(mut profile) = profile else { return Ok(None) };
         if let Some(path) = &self.links {
             let second = Stored::read(path)?;
             if Links::of(&second).is_none() {
@@ -211,31 +204,37 @@ impl Arguments {
     }
 }
 
-/// Whether a run timed a real model, rather than experts that its config had resized.
-fn is_whole_model(setup: &Setup) -> bool {
-    setup.config.expert_size.is_none() && setup.model.moe_layers.is_some()
-}
-
-fn check_choice(fits: &[&Fit], wanted: Wanted) -> Result<(), InputError> {
+/// `None`, after saying so, when every wanted fit was refused.
+fn profile_in(stored: &Stored, path: &Path, model: &Model, wanted: Wanted) -> Result<Option<Profile>, InputError> {
+    let mut fits = stored.fits();
     if fits.is_empty() {
-        return Err(InputError("it times no experts; give it to --links, beside a --profile that does".into()));
+        let cause = "it times no experts; give it to --links, beside a --profile that does";
+        return Err(InputError(cause.into()).within(path.display()));
     }
-    if fits.iter().any(|fit| wanted.matches(fit)) {
-        return Ok(());
+    wanted.check(&fits).map_err(|error| error.within(path.display()))?;
+    fits.retain(|fit| wanted.matches(fit));
+    let (profile, path) = (Profile::choose(stored, model, wanted), path.display());
+    if stored.is_partial() {
+        tell(&format!("warning: {}", report::PARTIAL));
     }
-    let offered = distinct(fits.iter().map(|fit| format!("{} at {}", fit.kernel, fit.precision)));
-    Err(InputError(format!("no fit has that kernel and precision, and rates do not carry over; it has {offered}")))
-}
-
-fn distinct(names: impl Iterator<Item = String>) -> String {
-    Vec::from_iter(names.collect::<BTreeSet<_>>()).join(", ")
+    let usable = fits.iter().filter(|fit| fit.r_star.is_some()).count();
+    if profile.is_none() {
+        let reasons: BTreeSet<_> = fits.iter().flat_map(|fit| &fit.refused).map(ToString::to_string).collect();
+        let reasons = Vec::from_iter(reasons).join(", ");
+        tell(&format!(
+            "{path} has no r* to plan from ({reasons}). `rstar fit {path}` says why; --gpu plans from peaks."
+        ));
+    } else if usable > 1 && matches!(stored, Stored::Imported(_)) {
+        tell(&format!("Of {usable} fits, this takes the nearest to the model; --precision and --kernel choose."));
+    }
+    Ok(profile)
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number| (1e-3..=1e7).contains(number)).ok_or("give a plain number from 0.001 to 10000000")
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+pub fn share(text: &str) -> Result<f64, &'static str> {
     let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
     let share = number.trim().parse::<f64>().ok().map(|number| number / whole);
     share.filter(|share| (0.0..=1.0).contains(share)).ok_or("give a share such as 15% or 0.15")

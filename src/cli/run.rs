@@ -27,6 +27,8 @@ use crate::record::result::{RESULT_FILE, RunResult, write_result};
 use crate::record::setup::Setup;
 use crate::record::stored::Stored;
 use crate::report;
+use crate::report::folder::write_report;
+use crate::report::page::Options;
 use crate::spec::hardware::{DeviceChoice, DeviceId};
 use crate::spec::input::InputError;
 
@@ -183,7 +185,12 @@ fn store(result: &RunResult, folder: &Path) -> Result<String, MeasureError> {
     if result.measurement.partial && holds_whole_result() {
         return Ok(format!("Kept {}, which is of a finished run", folder.join(RESULT_FILE).display()));
     }
-    Ok(format!("Wrote {}", write_result(result, folder)?.display()))
+    let path = write_result(result, folder)?;
+    // The result is safe by now, and a report can be drawn from it at any time.
+    Ok(match write_report(&Stored::Run(Box::new(result.clone())), Options::default(), folder) {
+        Ok(report) => format!("Wrote {} and {}", path.display(), report.display()),
+        Err(error) => format!("Wrote {}\nwarning: no report ({error}); `rstar report` draws it", path.display()),
+    })
 }
 
 pub fn exit_for(result: &RunResult) -> Exit {

@@ -32,10 +32,18 @@ pub fn links(communication: &Communication) -> Vec<Link> {
         }
     }
     let fit = |((hot, gpus, op, kernel), transfers): ((bool, u32, Operation, LinkKernel), Vec<_>)| {
-        let op = format!("{op}{}", if hot { "_hot" } else { "" });
-        Some(Link { kernel: kernel.to_string(), op, gpus, fit: LinkFit::of(&transfers)? })
+        Some(Link { kernel: kernel.to_string(), op: op_name(op, hot), gpus, fit: LinkFit::of(&transfers)? })
     };
     lines.into_iter().filter_map(fit).collect()
+}
+
+fn op_name(op: Operation, is_hot: bool) -> String {
+    format!("{op}{}", if is_hot { "_hot" } else { "" })
+}
+
+/// Whether `link` was fitted to `point`.
+pub(super) fn is_behind(LinkPoint { case, .. }: &LinkPoint, link: &Link) -> bool {
+    case.gpus == link.gpus && case.kernel.to_string() == link.kernel && op_name(case.op, case.hot) == link.op
 }
 
 pub fn groups(communication: &Communication, setup: &Setup, achieved: Option<Tflops>) -> Vec<GroupSummary> {

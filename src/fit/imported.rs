@@ -21,6 +21,9 @@ pub fn fit_tables(tables: Tables) -> ImportedResult {
     let fit = |(index, curve)| fit_curve(&tables.curves[index], curve, index);
     let mut fits: Vec<_> = curves.par_iter().enumerate().map(fit).collect();
     fits.sort_by_key(|ImportedFit { fit, .. }| (fit.r_star.is_none(), fit.r_star.is_some() && fit.apparent_only));
+    if let Some(headline) = headline(&fits) {
+        fits[..=headline].rotate_right(1);
+    }
 
     let mut unfitted = RowCounts::default();
     for curve in &curves {
@@ -39,7 +42,17 @@ pub fn fit_tables(tables: Tables) -> ImportedResult {
     ImportedResult { schema: SCHEMA, origin: Origin::Imported, fits, links, unfitted, tables }
 }
 
-fn curve(imported: &ImportedCurve) -> Curve {
+/// A true knee on a real plateau, where there is one. Of several, the kernel that was timed nearest to its peak.
+fn headline(fits: &[ImportedFit]) -> Option<usize> {
+    let rank = |(index, ImportedFit { fit, low_plateau, .. }): (usize, &ImportedFit)| {
+        let share = fit.details.as_ref()?.best_tflops.0 / fit.peak.map_or(f64::INFINITY, |peak| peak.tflops.0);
+        Some(((fit.apparent_only, *low_plateau, -share), index))
+    };
+    let ranked = fits.iter().enumerate().filter_map(rank);
+    ranked.reduce(|best, next| if next.0 < best.0 { next } else { best }).map(|(_, index)| index)
+}
+
+pub(super) fn curve(imported: &ImportedCurve) -> Curve {
     let timings = imported.points.iter().map(|point| Timing::new(point.rows_per_expert, point.experts, point.time_us));
     let sheet = imported.datasheet.as_ref();
     Curve {

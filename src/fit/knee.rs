@@ -11,6 +11,7 @@ use crate::spec::threshold::Rates;
 use crate::spec::units::{Micros, Tbps, Tflops};
 
 const FEWEST_ROW_COUNTS: usize = 6;
+const MOST_FOLDS: usize = 128;
 const WIDEST_INTERVAL: f64 = 1.5;
 
 /// A measured threshold.
@@ -91,7 +92,10 @@ impl Curve {
         let errors = || timings.iter().map(|timing| shape.relative_error(timing));
         let best = timings.iter().map(|timing| self.rates(timing)).fold(self.rates(&timings[0]), Rates::max);
         let by_experts = timings.chunk_by(|a, b| a.experts == b.experts);
-        let left_out_errors = leave_out(timings, shape, |timing| timing.rows)
+        // Each fold is a fit, so a curve of very many row counts leaves out several at a time.
+        let rows = distinct(timings.iter().map(|timing| timing.rows));
+        let fold = |timing: &Timing| (rows.partition_point(|&fewer| fewer < timing.rows) % MOST_FOLDS) as f64;
+        let left_out_errors = leave_out(timings, shape, fold)
             .flat_map(|(refit, unseen)| unseen.into_iter().map(move |timing| refit.relative_error(&timing)));
         let formula_errors = timings.iter().filter_map(|t| Some((self.floor(t)? / t.time - 1.0).abs()));
         KneeDetails {

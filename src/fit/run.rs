@@ -21,7 +21,9 @@ use crate::spec::threshold::Rates;
 use crate::spec::units::{Mhz, Micros, Tflops};
 
 const HEADLINE_KERNEL: &str = "deepgemm";
-const BEST: &str = "best";
+pub(super) const BEST: &str = "best";
+/// Below this share of the read ceiling, a plateau is padding rather than weight reads.
+pub const LOW_PLATEAU: f64 = 0.7;
 
 /// Points that are fitted together, and the kernels that they came from.
 struct Line<'a> {
@@ -99,7 +101,7 @@ fn fit_line(run: &Measurement, line: &Line, ceilings: ProbeCeilings) -> Fit {
     let fit = entry(&subject, &curve, fit_unless_disturbed(run, &curve));
     let by_clocks =
         |gpu: &GpuDetails| Some(Rates { tbps: gpu.memory_tbps, tflops: tflops_at(run, gpu.max_clock_mhz)? });
-    let peak_device_clocks = setup.device.gpu.as_ref().and_then(by_clocks);
+    let peak_device_clocks = setup.device.gpu.as_ref().filter(|gpu| gpu.memory_tbps.0 > 0.0).and_then(by_clocks);
     // The probes ran in the first regime, and say nothing about another.
     let was_probed = line.series.regime == setup.regimes()[0];
     Fit {
@@ -165,7 +167,18 @@ fn curve(run: &Measurement, line: &Line, time: impl Fn(&Point) -> Option<Micros>
 }
 
 fn r_star_by_round(run: &Measurement, line: &Line) -> Vec<f64> {
-    let rounds = 0..run.setup.config.rounds as usize;
-    let timings = rounds.map(|round| curve(run, line, |point| point.time_in_round(round)).usable());
-    timings.filter(|timings| !timings.is_empty()).map(|timings| Shape::fit(&timings).r_star).collect()
+    timings_by_round(run, line).iter().map(|timings| Shape::fit(timings).r_star).collect()
+}
+
+fn timings_by_round(run: &Measurement, line: &Line) -> Vec<Vec<Timing>> {
+    let rounds = line.points.iter().flat_map(|point| &point.gemms).map(|gemm| gemm.rounds.len()).max().unwrap_or(0);
+    let timings = (0..rounds).map(|round| curve(run, line, |point| point.time_in_round(round)).usable());
+    timings.filter(|timings| !timings.is_empty()).collect()
+}
+
+/// The timings that `fit` was fitted to, and the same for each round.
+pub(super) fn timings_behind(run: &Measurement, fit: &Fit) -> (Vec<Timing>, Vec<Vec<Timing>>) {
+    let line = lines(run).into_iter().find(|line| line.name == fit.kernel && Some(line.series) == fit.series);
+    let both = |line| (curve(run, &line, |point| Some(point.time_us)).usable(), timings_by_round(run, &line));
+    line.map(both).unwrap_or_default()
 }

@@ -132,6 +132,8 @@ impl<'a> Collector<'a> {
             };
             let CurveKey { source, kernel, precision, dtype, scope, matrices, .. } = key;
             let model = Model { matrices, ..Model::new("table", key.experts, key.top_k, key.hidden, key.intermediate) };
+            // A table knows no more than the shape, and a plan needs the layers too.
+            let model = self.selection.model.clone().filter(|given| given.has_layer_of(&model)).unwrap_or(model);
             let (datasheet, cache_bytes) = (None, Some(self.selection.largest_cache()));
             let curve =
                 ImportedCurve { source, kernel, precision, dtype, scope, model, datasheet, cache_bytes, points };

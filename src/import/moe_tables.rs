@@ -28,7 +28,9 @@ pub fn plain(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         }
         (None, None) => return bad("a plain table needs its GPU and precision; pass --gpu and --precision".into()),
     };
+    let is_export = row.has("layer_experts");
     let model = match &selection.model {
+        _ if is_export => exported_model(row, collector)?,
         Some(model) => model.clone(),
         None => {
             collector.warn(format!("The table names no shape, so the rates take {DEFAULT_MODEL}; --model names it."));
@@ -36,10 +38,31 @@ pub fn plain(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {
         }
     };
     let Model { experts, top_k, hidden, intermediate, matrices, .. } = model;
-    let (kernel, dtype, scope) = (collector.kernel_of(row), precision.to_string(), Scope::Unknown);
+    let series = ["regime", "tiles"].into_iter().filter(|_| is_export).filter_map(|column| row.text(column));
+    let kernel = series.fold(collector.kernel_of(row), |kernel, part| format!("{kernel} {part}"));
+    let (dtype, scope) = (precision.to_string(), Scope::Unknown);
     let key = CurveKey { source, kernel, precision, dtype, scope, hidden, intermediate, matrices, experts, top_k };
     collector.add_point(key, point, false);
     Ok(())
+}
+
+/// The shape in a row of `rstar export --format csv`, if the row belongs on a curve.
+fn exported_model(row: &Row, collector: &mut Collector) -> Result<Model, Rejection> {
+    if row.word("routing")? != "even" {
+        return left_out("uneven routing");
+    }
+    if row.word("origin")? == "emulated" {
+        collector.warn("These timings are emulated, and say nothing about a real GPU.".into());
+    }
+    let model = Model::new(
+        "table",
+        row.size("layer_experts")?,
+        row.size("top_k")?,
+        row.size("hidden")?,
+        row.size("intermediate")?,
+    );
+    let model = Model { matrices: row.size("matrices")?, ..model };
+    model.validate().map(|()| model).map_err(Rejection::Bad)
 }
 
 pub fn moe(row: &Row, collector: &mut Collector) -> Result<(), Rejection> {

@@ -105,8 +105,7 @@ impl Selection {
 
     fn curve_reason(&self, curve: &ImportedCurve, is_whole: bool) -> Option<&'static str> {
         let own = &curve.model;
-        let is_other_model =
-            |model: &Model| !model.has_expert_of(own) || (model.experts, model.top_k) != (own.experts, own.top_k);
+        let is_other_model = |model: &Model| !model.has_layer_of(own);
         let other_shape = self.shape.is_some_and(|shape| shape != (own.hidden, own.intermediate));
         self.reason(&curve.kernel, is_whole, Some(curve.precision))
             .or(other_shape.then_some("another shape than --shape"))

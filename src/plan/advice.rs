@@ -11,7 +11,11 @@ const NEAR_BEST: f64 = 1.05;
 const LARGEST_DECODE: u32 = 2048;
 
 pub fn phase(tokens: u32) -> String {
-    format!("{} ({tokens} tokens a GPU)", if tokens > LARGEST_DECODE { "Prefill" } else { "Decode" })
+    format!("{} ({tokens} tokens a GPU)", phase_name(tokens))
+}
+
+pub fn phase_name(tokens: u32) -> &'static str {
+    if tokens > LARGEST_DECODE { "Prefill" } else { "Decode" }
 }
 
 fn is_possible(row: &Row) -> bool {

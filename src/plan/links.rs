@@ -1,6 +1,6 @@
 //! A result's fitted links as pairs of dispatch and combine, and the choice of one for a group size.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::outcome::Basis;
 use crate::record::imported::{ImportedLink, Payload};
@@ -10,16 +10,15 @@ use crate::spec::model::Model;
 use crate::spec::traffic::{Copies, combine_bytes, dispatch_bytes};
 use crate::spec::units::Micros;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Links {
     pub origin: Basis,
-
     /// Never empty.
     pub pairs: Vec<Pair>,
 }
 
 /// One kernel's two directions at one group size.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pair {
     pub device: Option<String>,
     pub kernel: String,
@@ -83,9 +82,12 @@ impl Pair {
         }
         let back = op.replace("dispatch", "combine");
         let combine = others.find(|link| (&link.kernel, &link.op, link.gpus) == (&kernel, &back, gpus))?.fit;
-        let is_sound = gpus > 0 && [dispatch, combine].iter().all(|fit| fit.beta_gbps.0 > 0.0);
         let (device, payload) = (device.cloned(), Payload::default());
-        is_sound.then_some(Self { device, kernel, gpus, copies: None, payload, dispatch, combine })
+        Some(Self { device, kernel, gpus, copies: None, payload, dispatch, combine }).filter(Self::is_sound)
+    }
+
+    pub(super) fn is_sound(&self) -> bool {
+        self.gpus > 0 && [self.dispatch, self.combine].iter().all(|fit| fit.beta_gbps.0 > 0.0 && fit.alpha_us.0 >= 0.0)
     }
 
     /// The time to send `sent` copies and take them back.

@@ -7,4 +7,5 @@ mod notes;
 pub mod outcome;
 pub mod planner;
 pub mod profile;
+pub mod profile_file;
 mod times;

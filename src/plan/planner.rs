@@ -130,7 +130,7 @@ impl Planner {
             format!("{experts} experts cannot be spread over {ep} GPUs; give an EP from 1 to {experts}")
         } else if !(1.0..=hottest).contains(&self.hot) {
             format!(
-                "with top {top_k} of {experts}, a hot expert gets from 1 to {hottest} times the mean, not {}",
+                "with top {top_k} of {experts}, a hot expert gets from 1 to {hottest} times the mean, not {:?}",
                 self.hot
             )
         } else if let Some(profile) = self.profile.as_ref().filter(|profile| profile.precision != self.precision) {

@@ -1,15 +1,17 @@
 //! What a plan takes from a result: one fitted curve, and the links.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::Serialize;
 
 use super::links::Links;
 use super::outcome::Basis;
+use super::profile_file::Calibration;
+use crate::fit::finding::Finding;
 use crate::fit::solver::Shape;
 use crate::record::fit::Fit;
-use crate::record::imported::{ImportedFit, ImportedResult, Scope, Swept};
-use crate::record::result::RunResult;
+use crate::record::imported::{Scope, Swept};
 use crate::record::stored::Stored;
 use crate::spec::catalogue::Datasheet;
 use crate::spec::input::InputError;
@@ -35,16 +37,16 @@ pub struct Profile {
     #[serde(flatten)]
     pub(crate) achieved: Rates,
     pub(crate) t0_us: Micros,
-    g_us: Micros,
-    p: f64,
+    pub(super) g_us: Micros,
+    pub(super) p: f64,
     pub(crate) apparent_only: bool,
-    swept: Swept,
+    pub(super) swept: Swept,
     pub(crate) links: Option<Links>,
     /// The NVLink domain of the machine that a live run was on.
     pub(crate) domain: Option<u32>,
     /// One timed expert's weights, padding included.
     #[serde(skip)]
-    parameters: f64,
+    pub(super) parameters: f64,
     #[serde(skip)]
     pub(crate) datasheet: Option<Datasheet>,
 }
@@ -58,93 +60,95 @@ pub struct Wanted<'a> {
 
 impl Wanted<'_> {
     pub fn matches(&self, fit: &Fit) -> bool {
-        self.precision.is_none_or(|precision| precision == fit.precision)
-            && self.kernel.is_none_or(|kernel| fit.kernel.to_lowercase().contains(&kernel.to_lowercase()))
+        self.admits(&fit.kernel, fit.precision)
+    }
+
+    pub fn admits(&self, kernel: &str, precision: Precision) -> bool {
+        self.precision.is_none_or(|wanted| wanted == precision)
+            && self.kernel.is_none_or(|wanted| kernel.to_lowercase().contains(&wanted.to_lowercase()))
+    }
+
+    /// Fails if there are fits, and none of them is wanted.
+    pub fn check(&self, fits: &[&Fit]) -> Result<(), InputError> {
+        if fits.is_empty() || fits.iter().any(|fit| self.matches(fit)) {
+            return Ok(());
+        }
+        let offered: BTreeSet<_> = fits.iter().map(|fit| format!("{} at {}", fit.kernel, fit.precision)).collect();
+        let offered = Vec::from_iter(offered).join(", ");
+        Err(InputError(format!("no fit has that kernel and precision, and rates do not carry over; it has {offered}")))
+    }
+
+    /// The first wanted finding that has an r*, or else the first wanted one.
+    pub fn headline<'f, 's>(&self, findings: &'f [Finding<'s>]) -> Option<&'f Finding<'s>> {
+        findings.iter().filter(|finding| self.matches(finding.fit)).min_by_key(|finding| finding.fit.r_star.is_none())
     }
 }
 
 impl Profile {
-    /// From a `result.json` or its folder: the fit at `precision` whose expert is nearest to `model`'s.
+    /// From an exported profile, or from a `result.json` or its folder: the fit at `precision` whose expert is nearest
+    /// to `model`'s.
     pub fn read(path: &Path, model: &Model, precision: Precision) -> Result<Self, InputError> {
-        let found = Self::choose(&Stored::read(path)?, model, Wanted { precision: Some(precision), kernel: None });
+        let found = match Calibration::read(path)? {
+            Calibration::Result(stored) => {
+                Self::choose(&stored, model, Wanted { precision: Some(precision), kernel: None })
+            }
+            Calibration::Profile(profile) => Some(*profile).filter(|profile| profile.precision == precision),
+        };
         found.ok_or_else(|| InputError(format!("it has no r* at {precision}")).within(path.display()))
     }
 
     /// `None` if every fit that is wanted was refused.
     pub(crate) fn choose(stored: &Stored, model: &Model, wanted: Wanted) -> Option<Self> {
+        let findings = stored.findings();
+        let mut profiles = findings.iter().filter(|finding| wanted.matches(finding.fit)).filter_map(Self::of);
+        let distance = |profile: &Self| (profile.parameters / model.parameters()).ln().abs();
+        // The model's own shape, then a true knee, then the nearest size, then the fastest arithmetic.
+        let rank =
+            |own: &Self| (!own.model.has_expert_of(model), own.apparent_only, distance(own), -own.achieved.tflops.0);
         let profile = match stored {
-            Stored::Run(result) => {
-                result.fits.iter().filter(|fit| wanted.matches(fit)).find_map(|fit| Self::of_run(result, fit))
-            }
-            Stored::Imported(result) => {
-                let fits = result.fits.iter().filter(|entry| wanted.matches(&entry.fit));
-                let distance = |profile: &Self| (profile.parameters / model.parameters()).ln().abs();
-                // The model's own shape, then a true knee, then the nearest size, then the fastest arithmetic.
-                let rank = |own: &Self| {
-                    (!own.model.has_expert_of(model), own.apparent_only, distance(own), -own.achieved.tflops.0)
-                };
-                let profiles = fits.filter_map(|entry| Self::of_table(result, entry));
-                profiles.reduce(|best, next| if rank(&next) < rank(&best) { next } else { best })
-            }
+            Stored::Run(_) => profiles.next(),
+            Stored::Imported(_) => profiles.reduce(|best, next| if rank(&next) < rank(&best) { next } else { best }),
         };
         profile.map(|profile| profile.with_links_of(stored))
     }
 
     /// Keeps its own links and domain only where `stored` has none.
     pub(crate) fn with_links_of(self, stored: &Stored) -> Self {
-        let domain = if let Stored::Run(result) = stored { result.domain } else { None };
+        let domain = stored.as_run().and_then(|result| result.domain);
         Self { links: Links::of(stored).or(self.links), domain: domain.or(self.domain), ..self }
     }
 
-    fn of_run(result: &RunResult, fit: &Fit) -> Option<Self> {
-        let setup = &result.measurement.setup;
-        let points = result.measurement.points.iter().filter(|point| Some(point.series) == fit.series);
-        let swept = Swept::of(points.map(|point| (point.rows_per_expert.into(), point.experts.into())))?;
-        Some(Self {
-            origin: result.origin.into(),
-            device: setup.device.name.clone(),
-            variant: fit.series.map(|series| series.to_string()),
-            parameters: setup.padded_parameters(),
-            datasheet: setup.datasheet.clone(),
-            ..Self::of_fit(fit, &setup.model, swept)?
-        })
-    }
-
-    fn of_table(result: &ImportedResult, entry: &ImportedFit) -> Option<Self> {
-        let curve = &result.tables.curves[entry.curve];
-        Some(Self {
-            device: curve.source.device.clone().unwrap_or_default(),
-            variant: curve.source.version.clone(),
-            scope: curve.scope,
-            datasheet: curve.datasheet.clone(),
-            ..Self::of_fit(&entry.fit, &curve.model, entry.swept?)?
-        })
-    }
-
-    fn of_fit(fit: &Fit, model: &Model, swept: Swept) -> Option<Self> {
-        let details = fit.details.as_ref()?;
-        let (r_star, achieved) = (fit.r_star?, Rates { tbps: fit.tbps?, tflops: fit.tflops? });
-        [r_star, achieved.tbps.0, achieved.tflops.0, details.p].iter().all(|&figure| figure > 0.0).then_some(Self {
-            origin: Basis::Imported,
-            device: String::new(),
+    /// Without links. `None` if the fit was refused.
+    pub(crate) fn of(finding: &Finding) -> Option<Self> {
+        let (fit, shape) = (finding.fit, finding.shape()?);
+        let profile = Self {
+            origin: finding.origin.into(),
+            device: finding.device.into(),
             kernel: fit.kernel.clone(),
-            variant: None,
+            variant: finding.variant.clone(),
             precision: fit.precision,
-            scope: Scope::Gemm,
-            model: model.clone(),
-            r_star,
+            scope: finding.scope,
+            model: finding.model.clone(),
+            r_star: shape.r_star,
             interval: fit.interval?,
-            achieved,
-            t0_us: fit.t0_us?,
-            g_us: details.g_us,
-            p: details.p,
+            achieved: Rates { tbps: fit.tbps?, tflops: fit.tflops? },
+            t0_us: shape.t0,
+            g_us: shape.g,
+            p: shape.p,
             apparent_only: fit.apparent_only,
-            swept,
+            swept: Swept::of(finding.timings.iter().map(|timing| (timing.rows, timing.experts)))?,
             links: None,
             domain: None,
-            parameters: model.parameters(),
-            datasheet: None,
-        })
+            parameters: finding.parameters,
+            datasheet: finding.datasheet.cloned(),
+        };
+        profile.is_sound().then_some(profile)
+    }
+
+    pub(super) fn is_sound(&self) -> bool {
+        let Self { r_star, achieved, p, parameters, t0_us, g_us, .. } = *self;
+        [r_star, achieved.tbps.0, achieved.tflops.0, p, parameters].iter().all(|figure| (1e-9..1e15).contains(figure))
+            && [t0_us, g_us].iter().all(|time| (0.0..1e15).contains(&time.0))
     }
 
     /// The fitted curve, with the time to read an expert scaled to `model`'s. Rates and overheads stay.

@@ -42,6 +42,11 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Whether the timings themselves are untrue, and not only unfit for a curve.
+    pub(crate) fn spoils_timings(self) -> bool {
+        matches!(self, Self::GpuShared | Self::TimerMismatch)
+    }
+
     /// What is wrong, and what to run instead.
     pub fn advice(self) -> &'static str {
         match self {

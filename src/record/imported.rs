@@ -155,6 +155,18 @@ pub struct Transfers {
     pub points: Vec<(f64, Micros)>,
 }
 
+impl Payload {
+    /// Each part that is known, in words.
+    pub fn descriptions(&self) -> impl Iterator<Item = String> {
+        let parts = [
+            self.precision.map(|precision| precision.to_string()),
+            self.hidden.map(|hidden| format!("hidden {hidden}")),
+            self.top_k.zip(self.experts).map(|(top_k, experts)| format!("{top_k} of {experts}")),
+        ];
+        parts.into_iter().flatten()
+    }
+}
+
 impl RowCounts {
     pub fn add(&mut self, reason: &str, rows: usize) {
         if rows > 0 {

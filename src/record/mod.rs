@@ -4,6 +4,7 @@ pub mod communication;
 pub mod comparison;
 pub mod diagnosis;
 pub mod fit;
+pub mod gate;
 pub mod imported;
 pub mod journal;
 pub mod link;

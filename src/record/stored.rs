@@ -14,6 +14,9 @@ use super::soundness;
 use crate::spec::document::{Document, within};
 use crate::spec::input::{InputError, read_data};
 
+/// The `format` of an exported profile, which is easily mistaken for a result.
+pub const PROFILE_FORMAT: &str = "rstar-profile";
+
 pub enum Stored {
     Run(Box<RunResult>),
     Imported(ImportedResult),
@@ -53,6 +56,11 @@ impl Stored {
             ))
         };
         let document = Document::json(text).map_err(no_result)?;
+        if document.root["format"] == PROFILE_FORMAT {
+            let cause =
+                "this is a profile, which holds no points; `rstar plan --profile` takes it, and the rest its result";
+            return Err(InputError(cause.into()));
+        }
         let Head { schema, origin } = document.read().map_err(no_result)?;
         if schema > SCHEMA {
             return Err(InputError(format!(

@@ -2,12 +2,10 @@
 
 use super::knee::percent;
 use super::{header, list, or_dash, table, text_table};
+use crate::fit::run::LOW_PLATEAU;
 use crate::record::comparison::{NativeSpeed, Slowdown};
 use crate::record::fit::Fit;
 use crate::record::result::RunResult;
-
-/// Below this share of the read ceiling, a plateau is padding rather than weight reads.
-const LOW_PLATEAU: f64 = 0.7;
 
 pub fn native_speed(speed: &NativeSpeed) -> String {
     let rows = ["rows".into()].into_iter().chain(speed.by_rows.iter().map(|(rows, _)| rows.to_string()));

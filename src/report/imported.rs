@@ -73,7 +73,7 @@ fn one_curve(ImportedFit { fit, low_plateau, .. }: &ImportedFit, curve: &Importe
 
 const LOW_PLATEAU: &str =
     "A low plateau, under half the peak bandwidth, is overhead or padding; its knee is not where weight reads end.";
-const APPARENT: &str = "apparent: with one expert count, a fixed cost reads as low bandwidth.";
+pub(super) const APPARENT: &str = "apparent: with one expert count, a fixed cost reads as low bandwidth.";
 
 fn details(fit: &Fit) -> Option<String> {
     Some(text_table(curve_details(fit.details.as_ref()?).into_iter().map(|(name, value)| vec![name.into(), value])))
@@ -147,7 +147,7 @@ fn curve_line(ImportedFit { fit, low_plateau, .. }: &ImportedFit, curve: &Import
 }
 
 /// A table's reader cannot change rstar's config, so these differ from the advice for a run.
-fn explanation(reason: Reason) -> &'static str {
+pub(super) fn explanation(reason: Reason) -> &'static str {
     match reason {
         Reason::WeightsFitL2 => "no point's weights reach twice the L2 cache; pass --rotated if copies were rotated",
         Reason::TooFewPoints => "fewer than 6 row counts are left; time more",
@@ -174,13 +174,8 @@ fn links(links: &[ImportedLink]) -> Vec<String> {
 }
 
 fn link_line(ImportedLink { link, payload, .. }: &ImportedLink) -> Vec<String> {
-    let sent = [
-        payload.precision.map(|precision| precision.to_string()),
-        payload.hidden.map(|hidden| format!("hidden {hidden}")),
-        payload.top_k.zip(payload.experts).map(|(top_k, experts)| format!("{top_k} of {experts}")),
-    ];
     vec![
-        list([link.op.clone()].into_iter().chain(sent.into_iter().flatten())),
+        list([link.op.clone()].into_iter().chain(payload.descriptions())),
         link.gpus.to_string(),
         format!("{:.1}", link.fit.alpha_us.0),
         rounded(link.fit.beta_gbps.0),

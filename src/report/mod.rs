@@ -1,17 +1,28 @@
-//! Records as text for people.
+//! Records as text, pages and charts for people, and as files for other tools.
 
+mod chart;
 mod communication;
 mod comparison;
 pub mod diagnosis;
+mod document;
+pub mod escape;
+pub mod export;
+pub mod folder;
+pub mod gate;
 pub mod imported;
 mod knee;
+pub mod page;
 pub mod plan;
 pub mod preview;
+pub mod privacy;
 pub mod result;
 
 use comfy_table::{CellAlignment, Table, presets};
 
 use crate::record::setup::Setup;
+
+pub const PARTIAL: &str =
+    "The run did not finish, so these figures rest on a part of its points; --resume goes on with it.";
 
 /// A table without rules. Columns from `first_number` on are right-aligned.
 fn table(rows: impl IntoIterator<Item = Vec<String>>, first_number: usize) -> String {
@@ -47,4 +58,8 @@ fn header(names: &[&str]) -> Vec<String> {
 
 fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+fn signed_percent(share: f64) -> String {
+    format!("{:+.1}%", 100.0 * share).replace("-0.0%", "+0.0%").replace('-', "−")
 }

@@ -126,7 +126,7 @@ fn totals(times: &Times) -> Vec<String> {
     [times.serial_us, times.overlapped_us].map(|time| format!("{:.1}", time.0)).to_vec()
 }
 
-fn basis(times: &Times) -> String {
+pub(super) fn basis(times: &Times) -> String {
     if times.basis == times.comm_basis {
         times.basis.to_string()
     } else {

@@ -72,7 +72,7 @@ fn share_of_ceilings(run: &Measurement) -> Option<String> {
     Some(format!("read {read} at r = {}, FMA {fma} at r = {}", first.rows_per_expert, last.rows_per_expert))
 }
 
-fn conditions(rounds: &[&Round]) -> Option<String> {
+pub(super) fn conditions(rounds: &[&Round]) -> Option<String> {
     let span = |unit: &str, value: fn(&Round) -> Option<f64>| {
         let values = || rounds.iter().filter_map(|round| value(round));
         let (low, high) = (rounded(values().reduce(f64::min)?), rounded(values().reduce(f64::max)?));

@@ -96,6 +96,10 @@ impl Model {
         (f64::from(self.top_k) + self.shared_experts) * self.parameters()
     }
 
+    pub(crate) fn has_layer_of(&self, other: &Self) -> bool {
+        self.has_expert_of(other) && (self.experts, self.top_k) == (other.experts, other.top_k)
+    }
+
     pub(crate) fn has_expert_of(&self, other: &Self) -> bool {
         (self.hidden, self.intermediate, self.matrices) == (other.hidden, other.intermediate, other.matrices)
     }

@@ -40,7 +40,7 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<String>,
     /// Power regimes, in place of the config's
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
     regime: Vec<Regime>,
     /// Seed for the data and the order of points, in place of the config's
     #[arg(long)]

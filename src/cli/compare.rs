@@ -1,0 +1,76 @@
+//! `rstar compare`.
+
+use std::env;
+use std::fs::OpenOptions;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::{Exit, print, tell};
+use crate::fit::gate::{Rules, compare};
+use crate::measure::MeasureError;
+use crate::record::StoreError;
+use crate::record::gate::{Gate, Verdict};
+use crate::record::stored::{Stored, result_path};
+use crate::report::folder::write_file;
+use crate::report::gate::{junit, markdown, render};
+use crate::report::privacy::Privacy;
+use crate::spec::input::InputError;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// One or more results to compare against. The spread of several shows the drift between runs
+    #[arg(required = true, value_name = "BASE")]
+    bases: Vec<PathBuf>,
+    /// The result to judge
+    new: PathBuf,
+    /// How far a figure may move and still be the same
+    #[arg(long, value_name = "SHARE", default_value = "2.5%", value_parser = tolerance)]
+    tolerance: f64,
+    /// Judge only the kernels and links whose names contain this
+    #[arg(long)]
+    kernel: Option<String>,
+    /// Compare although the GPU, model, precision, power regime or origin differs
+    #[arg(long, alias = "force")]
+    allow_different: bool,
+    /// Write Markdown to this file. It is also added to $GITHUB_STEP_SUMMARY, where that is set
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// Write JUnit XML to this file
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
+    let inputs = || arguments.bases.iter().chain([&arguments.new]).map(|path| result_path(path));
+    arguments.markdown.iter().chain(&arguments.junit).try_for_each(|out| super::spare_results(out, inputs()))?;
+    let bases = arguments.bases.iter().map(|path| Stored::read(path)).collect::<Result<Vec<_>, _>>()?;
+    let Arguments { tolerance, allow_different, .. } = *arguments;
+    let rules = Rules { tolerance, allows_different: allow_different, only: arguments.kernel.as_deref() };
+    let mut gate = compare(&bases, &Stored::read(&arguments.new)?, &rules)?;
+    Privacy::here().clean_gate(&mut gate);
+
+    print(&gate, json, render)?;
+    let write = |path: &Path, format: fn(&Gate) -> io::Result<String>| {
+        write_file(path, &format(&gate).map_err(|cause| StoreError::Io { path: path.into(), cause })?)
+    };
+    arguments.markdown.iter().try_for_each(|path| write(path, markdown))?;
+    arguments.junit.iter().try_for_each(|path| write(path, junit))?;
+    if let Err(cause) = add_to_step_summary(&gate) {
+        tell(&format!("warning: cannot add to $GITHUB_STEP_SUMMARY: {cause}"));
+    }
+    Ok(match gate.verdict {
+        Verdict::Same | Verdict::Better => Exit::Done,
+        Verdict::Worse => Exit::Failed,
+        Verdict::Inconclusive => Exit::Inconclusive,
+    })
+}
+
+fn add_to_step_summary(gate: &Gate) -> io::Result<()> {
+    let Some(path) = env::var_os("GITHUB_STEP_SUMMARY").filter(|path| !path.is_empty()) else { return Ok(()) };
+    write!(OpenOptions::new().create(true).append(true).open(path)?, "\n{}", markdown(gate)?)
+}
+
+fn tolerance(text: &str) -> Result<f64, InputError> {
+    let share = super::plan::share(text).ok().filter(|share| (0.001..=0.5).contains(share));
+    share.ok_or(InputError("give a share from 0.1% to 50%, such as 2.5% or 0.025".into()))
+}

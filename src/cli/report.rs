@@ -1,0 +1,124 @@
+//! `rstar report`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::{Exit, print};
+use crate::measure::MeasureError;
+use crate::plan::profile::Wanted;
+use crate::record::StoreError;
+use crate::record::result::RESULT_FILE;
+use crate::record::stored::{Stored, result_path};
+use crate::report::folder::{write_file, write_page, write_report};
+use crate::report::page::{Options, index};
+use crate::report::privacy::publishable;
+use crate::spec::input::InputError;
+use crate::spec::model::Model;
+use crate::spec::precision::Precision;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Folders of `rstar run` or `rstar fit --out`, or their result.json. Several also get an index
+    #[arg(required = true, value_name = "RESULT")]
+    results: Vec<PathBuf>,
+    /// Write a folder to publish, with a copy of each result that names no machine [default: redraw in place]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Lead with a fit whose kernel's name contains this
+    #[arg(long)]
+    kernel: Option<String>,
+    /// Lead with a fit of this precision
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// The model to choose an EP for [default: a run's own, or deepseek-v4.1-flash]
+    #[arg(long)]
+    model: Option<String>,
+    /// A sentence that says whose the imported timings are
+    #[arg(long, value_name = "TEXT")]
+    credit: Option<String>,
+    /// Replace other results that are already in --out
+    #[arg(long, requires = "out")]
+    force: bool,
+}
+
+#[derive(Serialize)]
+struct Written {
+    index: Option<String>,
+    reports: Vec<String>,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
+    let (model, credit) = (arguments.model.as_deref().map(Model::find).transpose()?, arguments.credit.as_deref());
+    let wanted = Wanted { precision: arguments.precision, kernel: arguments.kernel.as_deref() };
+    let options = Options { wanted, model: model.as_ref(), credit };
+    let read = |path: &PathBuf| {
+        let stored = Stored::read(path)?;
+        wanted.check(&stored.fits()).map_err(|error| error.within(path.display()))?;
+        publishable(&stored).map_err(|cause| InputError(cause.to_string()).within(path.display()))
+    };
+    let results = arguments.results.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let shown = |path: PathBuf| path.display().to_string();
+    let written = match (&arguments.out, arguments.results.as_slice()) {
+        (None, [path]) => {
+            let folder = result_path(path).parent().map(Path::to_owned).unwrap_or_default();
+            Written { index: None, reports: vec![shown(write_report(&results[0], options, &folder)?)] }
+        }
+        (None, _) => {
+            return Err(InputError("several results need a folder for their index; pass --out DIR".into()).into());
+        }
+        (Some(out), [_]) => {
+            Written { index: None, reports: arguments.publish(&[(out.clone(), &results[0])], options)? }
+        }
+        (Some(out), _) => {
+            let named = with_folder_names(results, options);
+            let placed: Vec<_> = named.iter().map(|(name, stored)| (out.join(name), stored)).collect();
+            let reports = arguments.publish(&placed, options)?;
+            Written { index: Some(shown(write_page(index::index(&named, options), out, "index")?)), reports }
+        }
+    };
+    let render = |written: &Written| format!("Wrote {}", written.index.as_ref().unwrap_or(&written.reports[0]));
+    print(&written, json, render).map(|()| Exit::Done)
+}
+
+fn with_folder_names(results: Vec<Stored>, options: Options) -> Vec<(String, Stored)> {
+    let mut taken = BTreeSet::new();
+    let name = |stored: Stored| {
+        let plain = index::folder_name(&stored, options);
+        let mut names = [plain.clone()].into_iter().chain((2..).map(|number| format!("{plain}-{number}")));
+        (names.find(|name| taken.insert(name.clone())).unwrap_or_default(), stored)
+    };
+    results.into_iter().map(name).collect()
+}
+
+impl Arguments {
+    /// Writes each result's copy and report into its folder, once it is clear that none would replace another result.
+    fn publish(&self, placed: &[(PathBuf, &Stored)], options: Options) -> Result<Vec<String>, MeasureError> {
+        let sources: Vec<_> = self.results.iter().map(|path| result_path(path).canonicalize().ok()).collect();
+        let mut copies = Vec::new();
+        for ((folder, stored), source) in placed.iter().zip(&sources) {
+            super::spare_open_run(folder)?;
+            let path = folder.join(RESULT_FILE);
+            let text = match stored {
+                Stored::Run(result) => serde_json::to_string(result),
+                Stored::Imported(result) => serde_json::to_string(result),
+            };
+            let text = text.map_err(|cause| StoreError::Io { path: path.clone(), cause: cause.into() })? + "\n";
+            if source.is_some() && path.canonicalize().ok() == *source {
+                continue;
+            }
+            if !self.force && fs::read(&path).is_ok_and(|old| old != text.as_bytes()) {
+                let cause = format!(
+                    "{} is another result; choose another --out, or pass --force to replace it",
+                    path.display()
+                );
+                return Err(InputError(cause).into());
+            }
+            copies.push((path, text));
+        }
+        copies.iter().try_for_each(|(path, text)| write_file(path, text))?;
+        placed.iter().map(|(folder, stored)| Ok(write_report(stored, options, folder)?.display().to_string())).collect()
+    }
+}

@@ -1,0 +1,123 @@
+//! Axes: their range, and where their ticks go.
+
+use std::ops::Range;
+
+use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint, Ranged};
+use plotters::coord::types::RangedCoordf64;
+
+const MOST_TICKS: usize = 8;
+
+pub struct Axis {
+    pub label: String,
+    pub scale: Scale,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Scale {
+    /// Linear, with zero in view.
+    Linear,
+    /// Logarithmic, with ticks at decimal numbers.
+    Log,
+    /// Logarithmic, with ticks at powers of two.
+    Doubling,
+    /// The first name is at 0, the second at −1, and so on downwards.
+    Names(Vec<String>),
+}
+
+/// An axis that has been fitted to its data.
+#[derive(Clone)]
+pub struct Span {
+    pub low: f64,
+    pub high: f64,
+    scale: Scale,
+}
+
+impl Axis {
+    pub fn new(label: impl Into<String>, scale: Scale) -> Self {
+        Self { label: label.into(), scale }
+    }
+
+    pub(super) fn can_show(&self, value: f64) -> bool {
+        (if self.scale.is_log() { 1e-12 } else { -1e15 }..1e15).contains(&value)
+    }
+
+    /// The span that holds `values`, with `padding` of their range on either side.
+    pub(super) fn span(&self, values: impl Iterator<Item = f64>, padding: f64) -> Span {
+        let scale = self.scale.clone();
+        let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+        let (low, high) = match &scale {
+            Scale::Names(names) => (0.4 - names.len() as f64, 0.6),
+            Scale::Linear => {
+                let (low, high) = (low.min(0.0), high.max(0.0));
+                let room = if high > low { padding * (high - low) } else { 1.0 };
+                (if low < 0.0 { low - room } else { 0.0 }, high + room)
+            }
+            Scale::Log | Scale::Doubling => {
+                let room = if high / low < 1.2 { 1.1 } else { (high / low).powf(padding) };
+                (low / room, high * room)
+            }
+        };
+        Span { low, high, scale }
+    }
+}
+
+impl Scale {
+    fn is_log(&self) -> bool {
+        matches!(self, Self::Log | Self::Doubling)
+    }
+}
+
+impl Span {
+    pub fn label(&self, tick: f64) -> String {
+        let plain = |value: f64| format!("{value:.9}").trim_end_matches('0').trim_end_matches('.').replace('-', "−");
+        match &self.scale {
+            Scale::Names(names) => names.get(-tick as usize).cloned().unwrap_or_default(),
+            Scale::Doubling if tick >= 1048576.0 => plain(tick / 1048576.0) + "Mi",
+            Scale::Doubling => plain(tick),
+            _ if tick >= 1e6 => plain(tick / 1e6) + "M",
+            _ if tick >= 1e4 => plain(tick / 1e3) + "k",
+            _ if tick.abs() < 1e-12 => "0".into(),
+            _ if tick.abs() < 1e-3 => format!("{:e}", tick as f32),
+            _ => plain(tick),
+        }
+    }
+
+    /// Each of `leads` times each power of `base`, thinned out by whole powers.
+    fn powers(&self, base: f64, leads: &[f64]) -> Vec<f64> {
+        let (first, last) = (self.low.log(base).floor() as i32, self.high.log(base).ceil() as i32);
+        let every = |step: i32| {
+            let powers = (first..=last).filter(move |power| power % step == 0).map(|power| base.powi(power));
+            let ticks = powers.flat_map(|power| leads.iter().map(move |lead| lead * power));
+            ticks.filter(|tick| (self.low * 0.999..=self.high * 1.001).contains(tick)).collect::<Vec<_>>()
+        };
+        (1..100).map(every).find(|ticks| ticks.len() <= MOST_TICKS || leads.len() > 1).unwrap_or_default()
+    }
+}
+
+impl Ranged for Span {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn range(&self) -> Range<f64> {
+        self.low..self.high
+    }
+
+    fn map(&self, value: &f64, (first, last): (i32, i32)) -> i32 {
+        let position = |value: f64| if self.scale.is_log() { value.ln() } else { value };
+        let share = (position(*value) - position(self.low)) / (position(self.high) - position(self.low));
+        first + (share.clamp(0.0, 1.0) * f64::from(last - first)).round() as i32
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        let even = || RangedCoordf64::from(self.range()).key_points(MOST_TICKS - 1);
+        let ticks = match &self.scale {
+            _ if hint.weight().allow_light_points() => return Vec::new(),
+            Scale::Names(names) => return (0..names.len()).map(|index| -(index as f64)).collect(),
+            Scale::Linear => return even(),
+            Scale::Doubling => self.powers(2.0, &[1.0]),
+            Scale::Log if self.high / self.low < 300.0 => self.powers(10.0, &[1.0, 2.0, 5.0]),
+            Scale::Log => self.powers(10.0, &[1.0]),
+        };
+        if ticks.len() < 3 && self.high / self.low < 10.0 && self.scale == Scale::Log { even() } else { ticks }
+    }
+}

@@ -1,0 +1,162 @@
+//! A systems YAML for aiconfigurator. Each line's comment says where its figure comes from.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::Deserialize;
+
+use super::ExportError;
+use crate::fit::finding::Finding;
+use crate::record::link::{Link, LinkFit};
+use crate::record::result::RunResult;
+use crate::record::stored::Stored;
+use crate::spec::catalogue::Datasheet;
+use crate::spec::units::{Micros, Tflops};
+use crate::spec::workload::Probe;
+
+const USUAL: &str = "not measured: aiconfigurator's usual value";
+const PEAK: &str = "the datasheet's peak";
+
+#[derive(Deserialize)]
+struct System {
+    system: String,
+    usual: Usual,
+}
+
+#[derive(Deserialize)]
+struct Usual {
+    power_w: f64,
+    int8_tflops: f64,
+    memory_bytes: u64,
+    inter_node_gbps: f64,
+    pcie_gbps: f64,
+    nccl: String,
+}
+
+#[derive(Default)]
+struct Yaml(String);
+
+impl Yaml {
+    fn section(&mut self, name: &str) {
+        self.0 += &format!("\n{name}:\n");
+    }
+
+    /// Rust prints no exponent, which is as well: YAML 1.1 would take `8e12` for a string.
+    fn entry(&mut self, key: &str, value: impl ToString, comment: &str) {
+        self.0 += &format!("  {key}: {} # {comment}\n", value.to_string());
+    }
+
+    fn calibrated(&mut self, key: &str, found: Option<(f64, String)>, usual: f64) {
+        let (value, comment) = found.unwrap_or((usual, USUAL.into()));
+        self.entry(key, value, &comment);
+    }
+}
+
+pub fn system(stored: &Stored, finding: &Finding, notes: &mut Vec<String>) -> Result<String, ExportError> {
+    let sheet = finding.datasheet.ok_or(ExportError::Unsuitable(
+        "aiconfigurator wants a GPU's peaks, and this device has no datasheet; for a GPU, pass --catalogue to `run` or `fit`",
+    ))?;
+    let mut known: BTreeMap<String, System> =
+        toml::from_str(include_str!("aiconfigurator.toml")).map_err(io::Error::other)?;
+    let System { system, usual } = known.remove(&sheet.name).unwrap_or_else(|| {
+        notes.push("aiconfigurator has no tables for this GPU, and its usual values here are an H100's.".into());
+        unlisted(sheet)
+    });
+    let (origin, reads, link) = (stored.origin(), stored.as_run().and_then(read_line), quickest_link(stored));
+    let seconds = |time: Micros| (time.0 * 1e3).round() / 1e9;
+    let bandwidth = reads.map(|line| {
+        ((line.beta_gbps.0 / sheet.tbps.0 * 1e3).round() / 1e6, format!("{origin}: the read probe's rate, over mem_bw"))
+    });
+    let latency =
+        reads.map(|line| (seconds(line.alpha_us), format!("{origin}: the read probe's fixed cost, in seconds")));
+    let p2p = link.map(|link| {
+        (
+            seconds(link.fit.alpha_us),
+            format!("{origin}: the fixed cost of an exchange among {} GPUs, in seconds", link.gpus),
+        )
+    });
+    notes.extend(
+        reads
+            .is_none()
+            .then(|| "The result has no usable read probe, so the memory figures keep their usual values.".into()),
+    );
+    notes.extend(link.is_none().then(|| "The result has no links, so p2p_latency keeps its usual value.".into()));
+
+    let mut yaml = Yaml(format!(
+        "# {} for aiconfigurator, written by rstar from {origin} timings. Save it as {system}.yaml.\n\
+         # The peaks stay peaks, because aiconfigurator clamps its own tables to them.\n\n\
+         data_dir: data/{system} # relative to the folder of this file\n",
+        sheet.name
+    ));
+    let per_second = |rate: f64, unit: f64| (rate * unit).round();
+    yaml.section("gpu");
+    yaml.entry("mem_bw", per_second(sheet.tbps.0, 1e12), PEAK);
+    yaml.calibrated("mem_bw_empirical_scaling_factor", bandwidth, 0.8);
+    yaml.calibrated("mem_empirical_constant_latency", latency, 3e-6);
+    yaml.entry("mem_capacity", usual.memory_bytes, USUAL);
+    for (format, peak) in [("bfloat16", Some(sheet.bf16_tflops)), ("fp8", sheet.fp8_tflops), ("fp4", sheet.fp4_tflops)]
+    {
+        peak.into_iter()
+            .for_each(|Tflops(rate)| yaml.entry(&format!("{format}_tc_flops"), per_second(rate, 1e12), PEAK));
+    }
+    yaml.entry("int8_tc_flops", per_second(usual.int8_tflops, 1e12), USUAL);
+    let limit = stored.as_run().and_then(|result| result.measurement.setup.device.gpu.as_ref()?.power_limit_w);
+    yaml.calibrated("power", limit.map(|watts| (watts, format!("{origin}: the card's power limit"))), usual.power_w);
+    yaml.entry(
+        "sm_version",
+        10 * u64::from(sheet.compute_capability.0) + u64::from(sheet.compute_capability.1),
+        "from the datasheet",
+    );
+
+    yaml.section("node");
+    let gpus_per_node = sheet.gpus_per_node.unwrap_or(8);
+    yaml.entry("num_gpus_per_node", gpus_per_node, USUAL);
+    yaml.entry("intra_node_bw", per_second(sheet.nvlink_gbps.unwrap_or(usual.pcie_gbps), 1e9), PEAK);
+    yaml.entry("inter_node_bw", per_second(usual.inter_node_gbps, 1e9), USUAL);
+    yaml.entry("pcie_bw", per_second(usual.pcie_gbps, 1e9), USUAL);
+    yaml.calibrated("p2p_latency", p2p, 1e-5);
+    if let Some(rack) = sheet.nvlink_domain.filter(|&domain| domain > gpus_per_node) {
+        yaml.entry("num_gpus_per_rack", rack, USUAL);
+        yaml.entry("inter_rack_bw", 100e9, USUAL);
+        yaml.entry("inter_rack_latency", 5e-6, USUAL);
+    }
+
+    yaml.section("misc");
+    yaml.entry("nccl_mem", "{1: 0, 2: 358612992, 4: 411041792, 8: 411041792}", USUAL);
+    yaml.entry("other_mem", 3_758_096_384u64, USUAL);
+    yaml.entry(
+        "nccl_version",
+        format!("'{}'", usual.nccl),
+        "names aiconfigurator's own NCCL tables, so it is not the run's",
+    );
+    Ok(yaml.0)
+}
+
+fn unlisted(sheet: &Datasheet) -> System {
+    let name =
+        sheet.name.to_lowercase().trim_start_matches("nvidia ").replace(|own: char| !own.is_ascii_alphanumeric(), "_");
+    let (int8_tflops, memory_bytes) = (sheet.fp8_tflops.unwrap_or(sheet.bf16_tflops * 2.0).0, sheet.memory().0);
+    let usual = Usual {
+        power_w: 700.0,
+        int8_tflops,
+        memory_bytes,
+        inter_node_gbps: 50.0,
+        pcie_gbps: 64.0,
+        nccl: "2.27.3".into(),
+    };
+    System { system: name, usual }
+}
+
+/// The read probe's time against its size. A GEMM's fixed cost would not do: aiconfigurator adds it to every memory operation.
+fn read_line(result: &RunResult) -> Option<LinkFit> {
+    let reads = result.measurement.probes.iter().filter(|point| matches!(point.probe, Probe::Read(_)));
+    let is_trusted = !result.fits.iter().flat_map(|fit| &fit.refused).any(|reason| reason.spoils_timings());
+    LinkFit::of(&reads.map(|point| (point.amount, point.time_us)).collect::<Vec<_>>()).filter(|_| is_trusted)
+}
+
+/// The smallest group's plain exchange: NCCL's where there is one, since that is what a pipeline's stages send with.
+fn quickest_link(stored: &Stored) -> Option<&Link> {
+    let links = stored.link_findings().into_iter().map(|found| found.link);
+    let plain = links.filter(|link| link.op == "alltoall" || link.op.ends_with("dispatch"));
+    plain.min_by_key(|link| (link.gpus, !link.kernel.eq_ignore_ascii_case("nccl")))
+}

@@ -1,0 +1,58 @@
+//! Puts pages and their charts into a folder.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::document::Document;
+use super::page::{self, Options};
+use super::privacy::publishable;
+use crate::record::StoreError;
+use crate::record::stored::Stored;
+
+const CHARTS: &str = "charts";
+
+/// Writes `report.html`, `report.md` and `charts/`, and returns the path of the first.
+pub fn write_report(stored: &Stored, options: Options, folder: &Path) -> Result<PathBuf, StoreError> {
+    write_page(publishable(stored).and_then(|stored| page::report(&stored, options)), folder, "report")
+}
+
+/// `page` as `name`.html and `name`.md.
+pub fn write_page(page: io::Result<Document>, folder: &Path, name: &str) -> Result<PathBuf, StoreError> {
+    let (html, charts) = (folder.join(format!("{name}.html")), folder.join(CHARTS));
+    let failed = |cause| StoreError::Io { path: html.clone(), cause };
+    let page = page.map_err(failed)?;
+    let files: Vec<_> =
+        page.figures().map(|figure| (charts.join(format!("{}.svg", figure.name)), &figure.file)).collect();
+    files.iter().try_for_each(|(path, svg)| write_file(path, svg))?;
+    write_file(&html.with_extension("md"), &page.markdown().map_err(failed)?)?;
+    write_file(&html, &page.html().map_err(failed)?)?;
+
+    // A chart of an earlier drawing would pass for one of this result.
+    let is_ours = |path: &PathBuf| fs::read_to_string(path).is_ok_and(|svg| svg.contains("class=\"rstar-chart\""));
+    let is_stale =
+        |path: &PathBuf| path.extension().is_some_and(|end| end == "svg") && files.iter().all(|(own, _)| own != path);
+    for path in
+        fs::read_dir(&charts).into_iter().flatten().flatten().map(|entry| entry.path()).filter(is_stale).filter(is_ours)
+    {
+        fs::remove_file(&path).map_err(|cause| StoreError::Io { path, cause })?;
+    }
+    Ok(html)
+}
+
+/// Makes the folder, writes beside the target and renames, so that a reader never sees half a file.
+pub fn write_file(path: &Path, text: &str) -> Result<(), StoreError> {
+    let write = || {
+        // A device or a pipe, such as /dev/stdout, cannot be replaced.
+        if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+            return fs::write(path, text);
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().map_err(|cause| StoreError::Io { path: path.into(), cause })
+}

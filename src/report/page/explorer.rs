@@ -1,0 +1,48 @@
+//! Every figure that the explorer can show, computed here so that its script needs no model.
+
+use serde_json::{Value, json};
+
+use super::planning::Planning;
+use crate::plan::advice::rows_text;
+use crate::plan::outcome::{Basis, Row, Times};
+use crate::plan::planner::Planner;
+use crate::spec::units::rounded;
+
+pub fn data(planning: &Planning) -> Option<Value> {
+    let (eps, networks, decode) = (planning.eps(), planning.networks(), planning.plan.advice.last()?);
+    let mut tokens: Vec<_> = (4..=15).map(|power| 1 << power).chain([decode.tokens]).collect();
+    tokens.sort_unstable();
+    tokens.dedup();
+    let cells_on = |planner: &Planner| {
+        let plan = Planner { tokens: tokens.clone(), ..planner.clone() }.plan().ok().filter(|_| !eps.is_empty())?;
+        let cells = |rows: &[Row]| rows.iter().map(|row| cell(row, plan.profile.is_some())).collect();
+        Some(plan.rows.chunks(eps.len()).map(cells).collect::<Vec<Vec<_>>>())
+    };
+    let cells: Option<Vec<_>> = networks.iter().map(|network| cells_on(&network.planner)).collect();
+    let start = |options: &[u32], first| options.iter().position(|&option| Some(option) == first).unwrap_or(0);
+    Some(json!({
+        "choices": {
+            "ep": { "options": eps, "start": start(&eps, decode.recommended_ep) },
+            "tokens": { "options": tokens, "start": start(&tokens, Some(decode.tokens)) },
+            "network": { "options": networks.map(|network| network.name), "start": 0 },
+        },
+        "cells": cells?,
+    }))
+}
+
+/// A sentence, the three times, and the same at the peaks where those differ.
+fn cell(row: &Row, has_profile: bool) -> Value {
+    let terms = |times: &Times| {
+        let comm = (times.comm_basis != Basis::InKernel).then(|| rounded(times.comm_us.0));
+        json!([rounded(times.compute_us.0), rounded(times.weight_read_us.0), comm])
+    };
+    let summary = format!(
+        "{} rows per expert, {} × r*. The whole layer takes {} ({}).{}",
+        rows_text(row.rows_per_expert),
+        rounded(row.times.r_over_r_star),
+        row.times.layer_us,
+        crate::report::plan::basis(&row.times),
+        if row.fits == Some(false) { " The weights do not fit." } else { "" }
+    );
+    [summary.into(), terms(&row.times)].into_iter().chain(has_profile.then(|| terms(&row.peak))).collect()
+}

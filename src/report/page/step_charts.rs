@@ -1,0 +1,125 @@
+//! Charts of the EP model: what a step asks of each GPU, and which term is slowest.
+
+use super::planning::{Network, Planning};
+use crate::plan::advice::{phase, phase_name};
+use crate::plan::outcome::{Basis, Bottleneck, Plan, Row, Times};
+use crate::plan::planner::Planner;
+use crate::record::stored::Stored;
+use crate::report::chart::{Axis, Chart, Colour, Form, Scale, Xy};
+use crate::spec::traffic::Copies;
+use crate::spec::units::rounded;
+
+const TERMS: [(Bottleneck, &str); 3] =
+    [(Bottleneck::Compute, "compute"), (Bottleneck::WeightRead, "weight read"), (Bottleneck::Comm, "communication")];
+/// The map's rows in each doubling of the tokens.
+const STEPS_PER_OCTAVE: f64 = 6.0;
+
+pub fn all(planning: &Planning, stored: &Stored) -> Vec<Chart> {
+    let plan = &planning.plan;
+    let mut charts = vec![rows(plan), copies(plan, stored)];
+    charts.extend(plan.advice.iter().rev().map(|advice| over_compute(plan, advice.tokens)));
+    for network in &planning.networks() {
+        charts.push(map(planning, network, false));
+        charts.extend(plan.profile.iter().map(|_| map(planning, network, true)));
+    }
+    charts.into_iter().flatten().collect()
+}
+
+fn ep_axis() -> Axis {
+    Axis::new("EP size", Scale::Doubling)
+}
+
+fn over_ep(plan: &Plan, tokens: u32, value: impl Fn(&Row) -> f64) -> Vec<Xy> {
+    plan.rows.iter().filter(|row| row.tokens == tokens).map(|row| (row.ep.into(), value(row))).collect()
+}
+
+fn rows(plan: &Plan) -> Option<Chart> {
+    let mut chart =
+        Chart::new("rows", "Rows per expert against EP", ep_axis(), Axis::new("Rows per expert", Scale::Log));
+    for (index, advice) in plan.advice.iter().enumerate() {
+        let points = over_ep(plan, advice.tokens, |row| row.rows_per_expert);
+        chart.add(Form::Line(points.clone()), Colour::Series(index), phase(advice.tokens));
+        chart.add(Form::Dots(points), Colour::Series(index), "");
+    }
+    if plan.profile.is_some() {
+        chart.add(Form::Level(plan.r_star), Colour::Ink, format!("r* {}", rounded(plan.r_star)));
+    }
+    chart.add(Form::Level(plan.r_star_formula), Colour::Peak, format!("formula {}", rounded(plan.r_star_formula)));
+    chart.captioned("Below the threshold a GPU waits for weights. A wider EP gives each expert more rows.")
+}
+
+fn copies(plan: &Plan, stored: &Stored) -> Option<Chart> {
+    let mut chart = Chart::new(
+        "copies",
+        "Copies per token against EP",
+        ep_axis(),
+        Axis::new("Copies that leave a GPU", Scale::Linear),
+    );
+    let top_k = plan.model.top_k;
+    chart.subtitle = format!("By formula: top {top_k}, under uniform routing");
+    let run = stored.as_run().filter(|result| result.measurement.setup.model.top_k == top_k);
+    for (index, (copies, name)) in Copies::BOTH.into_iter().zip(["one for each expert", "one for each GPU"]).enumerate()
+    {
+        let formula = over_ep(plan, plan.advice.first()?.tokens, |row| copies.per_token(top_k, row.ep));
+        chart.add(Form::Line(formula), Colour::Series(index), name);
+        let counted = run.iter().flat_map(|result| &result.groups).filter_map(|group| {
+            Some((f64::from(group.gpus), group.copies.iter().find(|own| own.copies == copies)?.measured))
+        });
+        chart.add(Form::Rings(counted.collect()), Colour::Series(index), "counted in the run");
+    }
+    chart.captioned("Sending a token once to each GPU saves less and less as EP grows.")
+}
+
+fn over_compute(plan: &Plan, tokens: u32) -> Option<Chart> {
+    let (name, y) = (format!("ratios-{tokens}"), Axis::new("Time over compute", Scale::Log));
+    let mut chart =
+        Chart::new(name, format!("{}: weights and communication over compute", phase_name(tokens)), ep_axis(), y);
+    chart.add(Form::Level(1.0), Colour::Muted, "");
+    let ratios: [fn(&Times) -> f64; 2] =
+        [|times| times.weight_read_us / times.compute_us, |times| times.comm_over_compute];
+    for (index, ratio) in (1..).zip(ratios) {
+        let (colour, name) = (Colour::Series(index), TERMS[index].1);
+        chart.add(Form::Line(over_ep(plan, tokens, |row| ratio(&row.times))), colour, name);
+        if plan.profile.is_some() {
+            chart.add(Form::Dashes(over_ep(plan, tokens, |row| ratio(&row.peak))), colour, format!("{name} at peak"));
+        }
+    }
+    chart.captioned(format!("At {tokens} tokens a GPU. Above 1, that term takes longer than the arithmetic."))
+}
+
+fn map(planning: &Planning, network: &Network, is_fitted: bool) -> Option<Chart> {
+    let steps = (0..=(12.0 * STEPS_PER_OCTAVE) as u32).map(|step| 16.0 * (f64::from(step) / STEPS_PER_OCTAVE).exp2());
+    let tokens = steps.map(|tokens| tokens.round() as u32).collect();
+    let plan = Planner { tokens, ..network.planner.clone() }.plan().ok().filter(|_| !network.planner.eps.is_empty())?;
+    let (basis, key) = if is_fitted { (plan.origin, "fitted") } else { (plan.machine.peak_basis, "peak") };
+    let slowest = |row: &Row| if is_fitted { row.times.bottleneck } else { row.peak.bottleneck };
+    let title = format!("Slowest term, {key}: {}", network.name);
+    let mut chart =
+        Chart::new(format!("map-{}-{key}", network.key), title, ep_axis(), Axis::new("Tokens a GPU", Scale::Doubling));
+    chart.subtitle = planning.subtitle(basis);
+
+    let mut rows: Vec<_> = plan.rows.iter().collect();
+    rows.sort_by_key(|row| (row.ep, row.tokens));
+    let (half_step, half_column) = ((0.5 / STEPS_PER_OCTAVE).exp2(), 0.485f64.exp2());
+    for (index, (term, name)) in TERMS.into_iter().enumerate() {
+        let runs = rows.chunk_by(|a, b| (a.ep, slowest(a)) == (b.ep, slowest(b))).filter(|run| slowest(run[0]) == term);
+        let cell = |run: &[&Row]| {
+            let (ep, low, high) =
+                (f64::from(run[0].ep), f64::from(run[0].tokens), f64::from(run[run.len() - 1].tokens));
+            [(ep / half_column, low / half_step), (ep * half_column, high * half_step)]
+        };
+        chart.add(Form::Cells(runs.map(cell).collect()), Colour::Area(index), name);
+    }
+    let is_fused = is_fitted && plan.rows.iter().any(|row| row.times.comm_basis == Basis::InKernel);
+    let has_links = plan.profile.as_ref().is_some_and(|profile| profile.links.is_some());
+    let link = match (is_fitted, is_fused, has_links) {
+        (false, ..) => "From the datasheet's rates.",
+        (true, true, _) => {
+            "From the achieved rates. NVLink traffic is within this kernel's time, so it is no term of its own."
+        }
+        (true, false, true) => "From the achieved rates and the fitted links.",
+        (true, false, false) => "From the achieved rates. No link was timed, so NVLink runs at its peak.",
+    };
+    let nic = if network.planner.machine.nic_gbps.is_some() { " The NIC's speed is assumed." } else { "" };
+    chart.captioned(format!("{link}{nic}"))
+}

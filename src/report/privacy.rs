@@ -1,0 +1,146 @@
+//! Takes host names, user names, paths and GPU serials out of what is published.
+
+use std::ffi::OsStr;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::{env, fs, io};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::escape;
+use crate::record::gate::Gate;
+use crate::record::stored::Stored;
+
+/// Keys whose values are paths, of which the last part says enough.
+const PATHS: [&str; 2] = ["file", "config_name"];
+/// Keys whose values are messages, which may quote anything.
+const MESSAGES: [&str; 3] = ["warnings", "faults", "detail"];
+
+pub struct Privacy {
+    /// This machine's host and user names, which no pattern would find.
+    names: Vec<String>,
+    cliques: Vec<String>,
+    paths: Vec<String>,
+}
+
+/// `stored` without what identifies a machine, and with every string a plain line.
+pub fn publishable(stored: &Stored) -> io::Result<Stored> {
+    let mut privacy = Privacy::here();
+    Ok(match stored {
+        Stored::Run(result) => Stored::Run(privacy.applied_to(result)?),
+        Stored::Imported(result) => Stored::Imported(privacy.applied_to(result)?),
+    })
+}
+
+impl Privacy {
+    pub fn here() -> Self {
+        let host = fs::read_to_string("/proc/sys/kernel/hostname").ok();
+        let names = host.into_iter().chain(["USER", "LOGNAME"].into_iter().filter_map(|name| env::var(name).ok()));
+        let short = names.filter_map(|name| Some(name.trim().split('.').next()?.to_owned()));
+        Self { names: short.filter(|name| name.len() >= 3).collect(), cliques: Vec::new(), paths: Vec::new() }
+    }
+
+    fn applied_to<T: Serialize + DeserializeOwned>(&mut self, record: &T) -> io::Result<T> {
+        let mut value = serde_json::to_value(record)?;
+        self.clean("", &mut value);
+        Ok(serde_json::from_value(value)?)
+    }
+
+    fn clean(&mut self, key: &str, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.cleaned(key, text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.clean(key, item)),
+            // The reasons for leaving rows out are keys, and they quote cells.
+            Value::Object(counts) if matches!(key, "left_out" | "unfitted") => {
+                *counts =
+                    std::mem::take(counts).into_iter().map(|(reason, rows)| (self.message(&reason), rows)).collect();
+            }
+            Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| self.clean(key, field)),
+            _ => {}
+        }
+    }
+
+    fn cleaned(&mut self, key: &str, text: &str) -> String {
+        match key {
+            "uuid" => String::new(),
+            // Which ranks share a fabric still shows.
+            "clique" => position_in(&mut self.cliques, text).to_string(),
+            _ if PATHS.contains(&key) => {
+                let (name, position) =
+                    (|path: &str| Path::new(path).file_name().map(OsStr::to_owned), position_in(&mut self.paths, text));
+                // Files of one name in different folders must stay apart.
+                let namesakes = self.paths[..position].iter().filter(|other| name(other) == name(text)).count();
+                let number = if namesakes > 0 { format!(" ({})", namesakes + 1) } else { String::new() };
+                escape::line(&name(text).unwrap_or_default().to_string_lossy()) + &number
+            }
+            _ if MESSAGES.contains(&key) => self.message(text),
+            _ => masked(text, path_or_serial),
+        }
+    }
+
+    /// A comparison reads its results whole, since only their serials tell one card from another.
+    pub fn clean_gate(&self, gate: &mut Gate) {
+        let subjects = gate.figures.iter_mut().map(|figure| &mut figure.subject);
+        let subjects = subjects.chain(gate.thresholds.iter_mut().map(|threshold| &mut threshold.subject));
+        let changes = gate.changes.iter_mut().flat_map(|change| [&mut change.what, &mut change.base, &mut change.new]);
+        subjects.chain(changes).chain([&mut gate.device]).for_each(|text| *text = masked(text, path_or_serial));
+        gate.objections.iter_mut().for_each(|objection| objection.detail = self.message(&objection.detail));
+    }
+
+    fn message(&self, text: &str) -> String {
+        masked(text, |word| path_or_serial(word).or_else(|| host_or_user(word, &self.names)))
+    }
+}
+
+/// Adds `text` if it is new.
+fn position_in(seen: &mut Vec<String>, text: &str) -> usize {
+    seen.iter().position(|other| other == text).unwrap_or_else(|| {
+        seen.push(text.into());
+        seen.len() - 1
+    })
+}
+
+/// `text` as one line, with each word that has a `stand_in` replaced by it.
+fn masked(text: &str, stand_in: impl Fn(&str) -> Option<&'static str>) -> String {
+    let is_gap = |own: char| own.is_whitespace() || "`'\"(),;=<>".contains(own);
+    let mask = |piece: &str| {
+        let word = piece.trim_end_matches(is_gap).trim_end_matches(['.', ':']);
+        stand_in(word).map_or(piece.to_owned(), |stand_in| format!("{stand_in}{}", &piece[word.len()..]))
+    };
+    escape::line(text).split_inclusive(is_gap).map(mask).collect()
+}
+
+fn path_or_serial(word: &str) -> Option<&'static str> {
+    let is_hex = |part: &str, length| part.len() == length && part.chars().all(|own| own.is_ascii_hexdigit());
+    let parts: Vec<_> = word.split('-').collect();
+    let is_serial = parts.windows(3).any(|run| is_hex(run[0], 8) && is_hex(run[1], 4) && is_hex(run[2], 4));
+    // One slash may be a unit, as in TB/s, but a file has an ending.
+    let slashes = word.matches('/').count();
+    let is_path = slashes >= 2 || (slashes == 1 && Path::new(word).extension().is_some_and(|end| end.len() >= 2));
+    is_path.then_some("[path]").or(is_serial.then_some("[serial]"))
+}
+
+fn host_or_user(word: &str, names: &[String]) -> Option<&'static str> {
+    let has_port = word.split(':').skip(1).any(|port| port.len() >= 4 && port.parse::<u32>().is_ok());
+    let is_address = has_port || word.split([':', '/']).any(|part| part.parse::<Ipv4Addr>().is_ok());
+    let is_name = word.split(['.', ':', '@', '/']).any(|part| names.iter().any(|name| name == part));
+    is_address.then_some("[address]").or(is_name.then_some("[name]"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_loses_what_identifies_a_machine_and_keeps_the_rest() {
+        let message = "rank 3 on node7.lab (GPU-1a2b3c4d-0000-1111-2222-333344445555) did not reach `head:24680` or \
+                       10.1.2.3, nor load /opt/lib/libnccl.so.2: 4.8 TB/s, cuda:1, runs/a.toml, 2026-01-02T03:04:05Z.";
+        assert_eq!(
+            Privacy { names: vec!["node7".into()], ..Privacy::here() }.message(message),
+            "rank 3 on [name] ([serial]) did not reach `[address]` or [address], nor load [path]: 4.8 TB/s, cuda:1, \
+             [path], 2026-01-02T03:04:05Z."
+        );
+    }
+}
