@@ -44,6 +44,7 @@ fn the_cpu_device_verifies_and_times_every_point() {
     assert_eq!((points.len(), result["failures"].as_array().unwrap().len()), (21, 0));
     assert!(points.iter().all(|point| point["time_us"].as_f64().unwrap() > 0.0));
     let ceiling = |name: &str| result["ceilings"][name].as_f64().unwrap();
+    assert!(stderr.contains("report.html"), "{stderr}");
     assert_eq!(result["origin"], "measured");
     assert_eq!(result["fits"][0]["r_star_formula"], 2.0 * ceiling("tflops") / ceiling("tbps"));
 }
@@ -99,4 +100,47 @@ fn a_closed_pipe_ends_quietly() {
     let output =
         command.args(["run", "--dry-run", "--gpu", "b200"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
+}
+
+#[test]
+fn the_version_names_the_compiler_and_the_kernels_of_the_build() {
+    let (_, version, _) = rstar("--version");
+    assert!(version.starts_with(concat!("rstar ", env!("CARGO_PKG_VERSION"))), "{version}");
+    let nvcc = &dry_run("--gpu b200")["build"]["nvcc"];
+    for expected in
+        [&format!("nvcc {}", nvcc.as_str().unwrap()), "native for sm_90a: fp8", "deepgemm for sm_100f: fp4-fp8"]
+    {
+        assert!(version.contains(expected), "{version}");
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_values_but_not_the_hidden_worker() {
+    let (_, script, _) = rstar("completions bash");
+    let complete = |line: &str| {
+        let call = "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _rstar rstar \"${COMP_WORDS[-1]}\" \"${COMP_WORDS[-2]}\"";
+        let program = format!("{script}\nCOMP_WORDS=(rstar {line}); {call}; echo ${{COMPREPLY[@]}}");
+        String::from_utf8(Command::new("bash").write_stdin(program).output().unwrap().stdout).unwrap()
+    };
+    assert_eq!(
+        ["comp", "export r --format ai", "w"].map(complete),
+        ["compare completions\n", "aiconfigurator\n", "\n"]
+    );
+}
+
+#[test]
+fn no_color_turns_colour_off() {
+    for arguments in ["--help", "run --no-such-flag"] {
+        let is_coloured = |no_color: &str| {
+            let mut command = Command::new(RSTAR);
+            let output = command
+                .args(arguments.split(' '))
+                .env("CLICOLOR_FORCE", "1")
+                .env("NO_COLOR", no_color)
+                .output()
+                .unwrap();
+            [output.stdout, output.stderr].concat().contains(&0x1b)
+        };
+        assert_eq!((is_coloured(""), is_coloured("1")), (true, false), "{arguments}");
+    }
 }

@@ -1,14 +1,19 @@
-//! `rstar fit`, `rstar plan` and the library behind them. Nothing here needs a GPU or the emulator.
+//! The commands that read results and tables, and the library behind them. Nothing here needs a GPU or the emulator.
 
+mod browser;
 mod documents;
 mod edited_results;
+mod exports;
 mod formats;
 mod fuzz;
+mod gate;
 mod limits;
 mod nccl_logs;
 mod peaks;
 mod profiles;
 mod properties;
 mod published;
+mod reports;
+mod runs;
 mod samples;
 mod support;

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
+use assert_cmd::Command;
 use assert_cmd::cargo::cargo_bin_cmd;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -30,8 +31,15 @@ impl Folder {
         fs::write(self.path(name), content).unwrap();
     }
 
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = cargo_bin_cmd!("rstar");
+        // On GitHub, made-up regressions must stay out of the job's own summary.
+        command.current_dir(&self.0).args(arguments.split_whitespace()).env_remove("GITHUB_STEP_SUMMARY");
+        command
+    }
+
     pub fn run(&self, command: &str, exit: i32) -> Output {
-        let output = cargo_bin_cmd!("rstar").current_dir(&self.0).args(command.split_whitespace()).output().unwrap();
+        let output = self.command(command).output().unwrap();
         assert_eq!(output.status.code(), Some(exit), "rstar {command}\n{}", String::from_utf8_lossy(&output.stderr));
         output
     }
@@ -54,12 +62,16 @@ impl Folder {
     }
 }
 
+pub fn skip(test: &str, cause: &str) {
+    // Written directly, because the harness hides what a passing test prints.
+    _ = writeln!(std::io::stderr(), "skipped: {test}, since {cause}");
+}
+
 /// A scratch folder in which `data` is the reference data, which is kept beside the project and not in it.
 pub fn with_reference_data(test: &str) -> Option<Folder> {
     let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data");
     if !data.is_dir() {
-        // Written directly, because the harness hides what a passing test prints.
-        _ = writeln!(std::io::stderr(), "skipped: {test}, since {} is absent", data.display());
+        skip(test, &format!("{} is absent", data.display()));
         return None;
     }
     let folder = Folder::new();

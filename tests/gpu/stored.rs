@@ -64,6 +64,16 @@ fn a_stored_import_is_fitted_whole_and_planned_from() {
 }
 
 #[test]
+fn a_stored_profile_plans_as_its_run_does_and_that_run_can_still_be_published() {
+    let (profile, run) = (holding("", "profile.json"), holding("", "run/result.json"));
+    let plan = profile.rstar("plan --profile out/profile.json --json").exits(0).json();
+    assert_kept(&run.rstar("plan --profile out --json").exits(0).json(), &plan, "", &[]);
+    assert_kept(&stored("profile.json"), &run.rstar("export out --format profile").exits(0).json(), "", &[]);
+    run.rstar("report out --out public").exits(0);
+    run.rstar("compare public out").exits(0);
+}
+
+#[test]
 fn a_stored_journal_replays_to_its_runs_result() {
     let machine = holding("", "run/journal.jsonl");
     machine.rstar("run --replay --out out").exits(0);
