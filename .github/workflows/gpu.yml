@@ -1,0 +1,74 @@
+# Measures on a self-hosted GPU runner, and fails if the result is worse than the stored baselines. See docs/ci.md.
+name: gpu
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+    inputs:
+      store-baseline:
+        description: Keep this run as a baseline
+        type: choice
+        options: ["no", add, replace]
+
+permissions:
+  contents: read
+
+jobs:
+  measure:
+    # A fork's code must never reach this machine. The variable keeps the job from waiting where there is no such runner.
+    if: >-
+      vars.RSTAR_BASELINES != '' &&
+      (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
+    runs-on: [self-hosted, linux, gpu]
+    # Two jobs on one GPU would spoil each other's timings. A running job is never cancelled.
+    concurrency:
+      group: rstar-gpu
+      cancel-in-progress: false
+    timeout-minutes: 60
+    env:
+      BASELINES: ${{ vars.RSTAR_BASELINES }}
+      STORE: ${{ inputs.store-baseline || 'no' }}
+      RUN: rstar-results/run
+      PUBLIC: rstar-results/public
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+          # Keeps the toolchain and the compiled kernels between jobs.
+          clean: false
+      - name: Build
+        run: |
+          rm -rf rstar-results
+          make dist
+      - name: Check the machine
+        run: dist/rstar doctor
+      - name: Measure
+        run: dist/rstar run quick --out "$RUN"
+      - name: Draw the report
+        if: ${{ !cancelled() && hashFiles('rstar-results/run/result.json') != '' }}
+        run: dist/rstar report "$RUN" --out "$PUBLIC"
+      - name: Compare with the baselines
+        if: env.STORE == 'no'
+        run: |
+          if ! compgen -G "$BASELINES/*.json" >/dev/null; then
+            echo "::error::There is no baseline yet. Start this workflow by hand, with store-baseline set to add."
+            exit 2
+          fi
+          dist/rstar compare "$BASELINES"/*.json "$RUN" --junit "$PUBLIC/junit.xml" --markdown "$PUBLIC/compare.md"
+      - name: Store a baseline
+        if: env.STORE != 'no'
+        run: |
+          mkdir -p "$BASELINES/retired"
+          if [[ $STORE == replace ]]; then
+            find "$BASELINES" -maxdepth 1 -name '*.json' -exec mv --target-directory "$BASELINES/retired" {} +
+          fi
+          cp "$RUN/result.json" "$BASELINES/$GITHUB_RUN_ID-$GITHUB_RUN_ATTEMPT.json"
+      - name: Upload the report
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: rstar-report
+          path: rstar-results/public
+          if-no-files-found: ignore
