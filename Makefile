@@ -2,7 +2,7 @@ CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RSTAR := $(TARGET)/release/rstar
 
-.PHONY: run build test lint counts dist toolchain
+.PHONY: run build test lint counts reports dist toolchain
 
 # Pass flags as in `make run ARGS="standard --precision fp8"`.
 run: build
@@ -13,7 +13,7 @@ build: toolchain
 
 # The tests drive the release binary, and the emulator is too slow without optimisation.
 test: lint
-	scripts/toolchain disassembler nccl
+	scripts/toolchain disassembler nccl aiconfigurator
 	$(CARGO) build --locked --release --package rstar-emulator
 	$(CARGO) test --locked --release --workspace --no-fail-fast
 
@@ -26,6 +26,10 @@ lint: toolchain
 counts: build
 	scripts/toolchain disassembler
 	benches/counts.py
+
+reports: build
+	scripts/toolchain aiconfigurator
+	scripts/reports.py
 
 dist: build
 	install -D $(RSTAR) dist/rstar
