@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::{Exit, print};
+use super::{Exit, print, tell};
 use crate::measure::MeasureError;
 use crate::plan::profile::Wanted;
 use crate::record::StoreError;
@@ -51,11 +51,14 @@ struct Written {
 }
 
 pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
-    let (model, credit) = (arguments.model.as_deref().map(Model::find).transpose()?, arguments.credit.as_deref());
+    let model = arguments.model.as_deref().map(Model::find).transpose()?;
     let wanted = Wanted { precision: arguments.precision, kernel: arguments.kernel.as_deref() };
-    let options = Options { wanted, model: model.as_ref(), credit };
+    let options = Options { wanted, model: model.as_ref() };
     let read = |path: &PathBuf| {
-        let stored = Stored::read(path)?;
+        let mut stored = Stored::read(path)?;
+        if let (Stored::Imported(result), Some(credit)) = (&mut stored, &arguments.credit) {
+            result.tables.credit = Some(credit.clone());
+        }
         wanted.check(&stored.fits()).map_err(|error| error.within(path.display()))?;
         publishable(&stored).map_err(|cause| InputError(cause.to_string()).within(path.display()))
     };
@@ -107,6 +110,7 @@ impl Arguments {
             };
             let text = text.map_err(|cause| StoreError::Io { path: path.clone(), cause: cause.into() })? + "\n";
             if source.is_some() && path.canonicalize().ok() == *source {
+                tell(&format!("warning: {} is the original, so any serials and paths are still in it", path.display()));
                 continue;
             }
             if !self.force && fs::read(&path).is_ok_and(|old| old != text.as_bytes()) {

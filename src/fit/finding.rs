@@ -3,7 +3,7 @@
 use super::curve::Timing;
 use super::solver::Shape;
 use super::{communication, imported, run};
-use crate::record::fit::Fit;
+use crate::record::fit::{Fit, Reason};
 use crate::record::imported::{ImportedFit, ImportedLink, ImportedResult, Scope, Transfers};
 use crate::record::link::Link;
 use crate::record::result::{Origin, RunResult};
@@ -18,6 +18,8 @@ const UNNAMED: &str = "unnamed GPU";
 /// One kernel's curve.
 pub struct Finding<'a> {
     pub fit: &'a Fit,
+    /// Where its table had it, which unlike the order of fits does not depend on the timings.
+    pub position: usize,
     pub origin: Origin,
     pub device: &'a str,
     pub datasheet: Option<&'a Datasheet>,
@@ -42,6 +44,8 @@ pub struct Finding<'a> {
 pub struct LinkFinding<'a> {
     pub link: &'a Link,
     pub device: &'a str,
+    /// The framework of an imported link.
+    pub version: Option<&'a str>,
     /// The kernel and the operation, and what was sent where a table says so.
     pub name: String,
     /// The bytes that leave one GPU, and the time.
@@ -63,6 +67,16 @@ impl Stored {
 
     pub fn is_partial(&self) -> bool {
         self.as_run().is_some_and(|result| result.measurement.partial)
+    }
+
+    /// Why none of its timings can be trusted.
+    pub fn disturbance(&self) -> Option<Reason> {
+        self.fits().into_iter().flat_map(|fit| &fit.refused).copied().find(|reason| reason.spoils_timings())
+    }
+
+    /// Whose an import's timings are, where that was said.
+    pub fn credit(&self) -> Option<&str> {
+        if let Self::Imported(result) = self { result.tables.credit.as_deref() } else { None }
     }
 
     /// The headline comes first.
@@ -88,6 +102,7 @@ impl<'a> Finding<'a> {
         let plateau = fit.tbps.zip(result.probe_ceilings.read_tbps).map(|(own, ceiling)| own / ceiling);
         Self {
             fit,
+            position: 0,
             origin: result.origin,
             device: &setup.device.name,
             datasheet: setup.datasheet.as_ref(),
@@ -107,6 +122,7 @@ impl<'a> Finding<'a> {
         let curve = &result.tables.curves[entry.curve];
         Self {
             fit: &entry.fit,
+            position: entry.curve,
             origin: result.origin,
             device: curve.source.device.as_deref().unwrap_or(UNNAMED),
             datasheet: curve.datasheet.as_ref(),
@@ -172,6 +188,7 @@ impl<'a> LinkFinding<'a> {
         Self {
             link,
             device: &result.measurement.setup.device.name,
+            version: None,
             name: format!("{} {}", link.kernel, link.op),
             transfers: points.iter().map(|point| (point.volume.bytes_out as f64, point.time_us)).collect(),
             rounds: (0..rounds).filter_map(in_round).collect(),
@@ -188,6 +205,7 @@ impl<'a> LinkFinding<'a> {
         Self {
             link,
             device: source.device.as_deref().unwrap_or(UNNAMED),
+            version: source.version.as_deref(),
             name: name.collect::<Vec<_>>().join(", "),
             transfers: transfers.unwrap_or_default(),
             rounds: Vec::new(),

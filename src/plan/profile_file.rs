@@ -171,21 +171,13 @@ impl Calibration {
     }
 
     fn parse(text: &str) -> Result<Self, InputError> {
-        #[derive(Deserialize)]
-        struct Head {
-            format: String,
-            schema: u32,
-        }
         // A result may be large, so it is not parsed only to learn that it is one.
         let document = text.contains(PROFILE_FORMAT).then(|| Document::json(text)).transpose()?;
-        let head = document
-            .as_ref()
-            .and_then(|document| document.read().ok())
-            .filter(|head: &Head| head.format == PROFILE_FORMAT);
-        let Some((document, Head { schema, .. })) = document.zip(head) else {
+        let Some(document) = document.filter(|document| document.root["format"] == PROFILE_FORMAT) else {
             return Stored::parse(text).map(Self::Result);
         };
-        if schema > SCHEMA {
+        let schema = document.root["schema"].as_u64().unwrap_or_default();
+        if schema > SCHEMA.into() {
             return Err(InputError(format!(
                 "it has schema {schema}, and this rstar reads up to {SCHEMA}; update rstar"
             )));

@@ -60,6 +60,9 @@ pub struct ImportedLink {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tables {
     pub files: Vec<TableFile>,
+    /// Whose timings these are, as `rstar report --credit` was told.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credit: Option<String>,
     /// Rows that were read and not kept.
     pub left_out: RowCounts,
     pub warnings: Vec<String>,
@@ -178,6 +181,7 @@ impl RowCounts {
 impl Tables {
     pub fn append(&mut self, other: Self) {
         self.files.extend(other.files);
+        self.credit = self.credit.take().or(other.credit);
         other.left_out.0.iter().for_each(|(reason, &rows)| self.left_out.add(reason, rows));
         other.warnings.into_iter().for_each(|warning| self.warn(warning));
         self.curves.extend(other.curves);

@@ -42,7 +42,9 @@ pub fn markdown(text: &str) -> String {
             // These start a list or a rule only at the start of a line.
             '-' | '+' | '=' => index == 0 && !is_word(Some(1)),
             '.' | ')' => {
-                characters.get(index + 1) == Some(&' ') && characters[..index].iter().all(char::is_ascii_digit)
+                matches!(characters.get(index + 1), None | Some(' '))
+                    && index > 0
+                    && characters[..index].iter().all(char::is_ascii_digit)
             }
             _ => "\\`*[]|#~$".contains(own),
         };

@@ -67,7 +67,8 @@ impl Privacy {
             "uuid" => String::new(),
             // Which ranks share a fabric still shows.
             "clique" => position_in(&mut self.cliques, text).to_string(),
-            _ if PATHS.contains(&key) => {
+            _ if MESSAGES.contains(&key) => self.message(text),
+            _ if PATHS.contains(&key) || is_local_path(text) => {
                 let (name, position) =
                     (|path: &str| Path::new(path).file_name().map(OsStr::to_owned), position_in(&mut self.paths, text));
                 // Files of one name in different folders must stay apart.
@@ -75,8 +76,7 @@ impl Privacy {
                 let number = if namesakes > 0 { format!(" ({})", namesakes + 1) } else { String::new() };
                 escape::line(&name(text).unwrap_or_default().to_string_lossy()) + &number
             }
-            _ if MESSAGES.contains(&key) => self.message(text),
-            _ => masked(text, path_or_serial),
+            _ => masked(text, local_path_or_serial),
         }
     }
 
@@ -85,7 +85,7 @@ impl Privacy {
         let subjects = gate.figures.iter_mut().map(|figure| &mut figure.subject);
         let subjects = subjects.chain(gate.thresholds.iter_mut().map(|threshold| &mut threshold.subject));
         let changes = gate.changes.iter_mut().flat_map(|change| [&mut change.what, &mut change.base, &mut change.new]);
-        subjects.chain(changes).chain([&mut gate.device]).for_each(|text| *text = masked(text, path_or_serial));
+        subjects.chain(changes).chain([&mut gate.device]).for_each(|text| *text = masked(text, local_path_or_serial));
         gate.objections.iter_mut().for_each(|objection| objection.detail = self.message(&objection.detail));
     }
 
@@ -110,6 +110,17 @@ fn masked(text: &str, stand_in: impl Fn(&str) -> Option<&'static str>) -> String
         stand_in(word).map_or(piece.to_owned(), |stand_in| format!("{stand_in}{}", &piece[word.len()..]))
     };
     escape::line(text).split_inclusive(is_gap).map(mask).collect()
+}
+
+fn is_local_path(text: &str) -> bool {
+    ["/", "~/", "./", "../"]
+        .iter()
+        .any(|start| text.strip_prefix(start).is_some_and(|rest| *start != "/" || rest.contains('/')))
+}
+
+/// For names, in which `org/repo/kernel` is no path.
+fn local_path_or_serial(word: &str) -> Option<&'static str> {
+    path_or_serial(word).filter(|&stand_in| stand_in != "[path]" || is_local_path(word))
 }
 
 fn path_or_serial(word: &str) -> Option<&'static str> {

@@ -69,7 +69,7 @@ fn aiconfigurator_loads_the_system_and_times_a_memory_operation_by_the_read_prob
     assert_near(&system["gpu"]["mem_empirical_constant_latency"], 2.5e-6, 1e-3);
     assert_near(&system["node"]["p2p_latency"], 12e-6, 1e-3);
     assert_near(&loaded["memory_operation"]["us"], 2.5 + number(&loaded["memory_operation"]["bytes"]) / 7.2e6, 1e-3);
-    assert_eq!(loaded["systems"]["markup"]["node"], system["node"]);
+    assert_eq!(loaded["systems"]["markup"]["node"]["p2p_latency"], system["node"]["p2p_latency"]);
     assert_eq!(loaded["systems"]["gb200"]["gpu"]["mem_bw_empirical_scaling_factor"], 0.8);
     assert_eq!(loaded["missing_keys"], json!([]));
 }
@@ -132,7 +132,7 @@ fn what_a_result_cannot_support_is_not_exported() {
     shared["tenants"] = json!([{ "seen": "before", "utilisation_percent": 50 }]);
     shared["communication"]["tenants"] = json!([[0, shared["tenants"][0]]]);
     let folder = Folder::with("shared.json", fitted(&shared).to_string());
-    for format in ["profile", "infersim", "github-benchmark", "bencher"] {
+    for format in ["profile", "infersim", "csv", "github-benchmark", "bencher"] {
         assert!(folder.run(&format!("export shared.json --format {format}"), 3).stdout.is_empty());
     }
     let system = folder.text("export shared.json --format aiconfigurator");

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use crate::runs::{Planted, SERIAL, USUAL, fitted, usual_run};
-use crate::support::{Folder, assert_near, items};
+use crate::support::{Folder, assert_near, items, nccl_table};
 
 const NOISY: Planted = Planted { noise: (0.01, 0.0), ..USUAL };
 const SLOW_READS: Planted = Planted { tbps: 0.95 * USUAL.tbps, ..NOISY };
@@ -172,4 +172,51 @@ fn markdown_and_junit_hold_the_verdicts_and_what_else_changed() {
         (markdown.matches("WORSE").count(), Some(&*failures.to_string()))
     );
     folder.rejects("compare base.json new.json --junit base.json", "holds a result");
+}
+
+/// Fits `base` and `new`, which are tables, and compares them.
+fn compare_tables(base: &str, new: &str, exit: i32) -> Value {
+    let fit = |table| Folder::with("t.csv", table).json("fit t.csv --gpu b200 --rotated");
+    pair(&fit(base), &fit(new)).json_with_exit("compare base.json new.json", exit)
+}
+
+#[test]
+fn what_could_not_be_compared_does_not_pass() {
+    let table = USUAL.table(0);
+    let without_an_ep: String = table.split_inclusive('\n').filter(|line| !line.contains(",6,")).collect();
+    assert!(compare_tables(&table, &without_an_ep, 3)["objections"].to_string().contains("lacks points"));
+    compare_tables(&without_an_ep, &table, 0);
+
+    let other_sizes = |line: &str| match line.split_once("half,8,") {
+        Some((start, rest)) => format!("{start}half,8,{}", rest.replacen(',', "0,", 1)),
+        None => line.to_owned(),
+    };
+    let links: String = nccl_table().split_inclusive('\n').map(other_sizes).collect();
+    assert!(compare_tables(&nccl_table(), &links, 3)["objections"].to_string().contains("EP8 has too few points"));
+}
+
+#[test]
+fn a_few_microseconds_in_a_long_step_count_where_noise_cannot_explain_them() {
+    let slow = Planted { tbps: 1.0, tflops: 400.0, ..USUAL };
+    let gate = compare_tables(&slow.table(0), &Planted { t0_us: 20.0, ..slow }.table(0), 1);
+    assert!(figure(&gate, "unnamed", "t0_us")["change"].as_f64().unwrap() < 0.025, "{gate}");
+    compare_tables(&slow.table(0), &Planted { t0_us: 17.0, ..slow }.table(0), 0);
+}
+
+#[test]
+fn curves_of_one_name_are_each_paired_with_their_own() {
+    let folder = Folder::with("a.csv", USUAL.table(0));
+    folder.write("b.csv", Planted { tbps: 4.0, ..USUAL }.table(0));
+    folder.run("fit a.csv b.csv --gpu b200 --out both", 0);
+    assert_eq!(folder.json("compare both both")["verdict"], "same");
+    assert_eq!(folder.json("export both --format bencher").as_object().unwrap().len(), 2);
+}
+
+#[test]
+fn a_gpu_that_newly_lags_its_node_fails_the_gate() {
+    let mut new = usual_run();
+    new["node"] = json!([{ "device": "cuda:1", "off_median": -0.08, "is_outlier": true }]);
+    let folder = pair(&usual_run(), &new);
+    folder.run("compare base.json new.json", 1);
+    folder.run("compare new.json new.json", 0);
 }

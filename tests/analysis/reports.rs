@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pulldown_cmark::{Event, Options, Parser, Tag};
 use serde_json::json;
 
-use crate::runs::{SERIAL, fitted, usual_run};
+use crate::runs::{Planted, SERIAL, USUAL, fitted, usual_run};
 use crate::support::{Folder, nccl_table, plain_table, planted_lines};
 
 pub const MARKUP: &str = "</script><img src=x onerror=alert(1)>[a](b)|*c*\u{1b}[2J\u{202e}";
@@ -93,7 +93,9 @@ fn several_results_get_an_index_whose_links_all_lead_somewhere() {
 fn assert_links_lead_somewhere(folder: &Path) {
     for page in files_under(folder).into_iter().filter(|path| path.extension().unwrap() == "md") {
         for event in Parser::new_ext(&read(&page), Options::ENABLE_TABLES) {
-            if let Event::Start(Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. }) = event {
+            if let Event::Start(Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. }) = event
+                && !dest_url.starts_with("https://")
+            {
                 let target = page.parent().unwrap().join(dest_url.split('#').next().unwrap());
                 assert!(target.exists(), "{} links to {dest_url}", page.display());
             }
@@ -191,4 +193,34 @@ fn the_published_edition_is_small_whole_and_quoted_truly() {
         let again = Folder::with("result.json", read(result)).json("fit result.json");
         crate::support::assert_near(&again["fits"][0]["r_star"], quoted, 0.006);
     }
+}
+
+#[test]
+fn a_published_import_keeps_its_credit_and_its_kernels_apart() {
+    let lines = |(kernel, slowness): (&str, f64)| {
+        planted_lines(|rows, experts, time| format!("{kernel},{rows},{experts},{}", slowness * time))
+    };
+    let kernels = [("org/repo/a", 1.0), ("/home/someuser/a.cu", 1.2), ("/home/other/a.cu", 1.4)];
+    let folder =
+        Folder::with("t.csv", "kernel,rows_per_expert,experts,time_us\n".to_owned() + &kernels.map(lines).concat());
+    folder.run("fit t.csv --gpu b200 --out table", 0);
+    folder.run("report table --out site --credit Theirs.", 0);
+    folder.run("report site", 0);
+    let markdown = read(folder.path("site/report.md"));
+    assert!(
+        ["Theirs.", "| org/repo/a |", "| a.cu |", "| a.cu (2) |"].iter().all(|text| markdown.contains(text)),
+        "{markdown}"
+    );
+}
+
+#[test]
+fn a_model_that_fits_in_no_nvlink_domain_gets_advice_for_nics() {
+    let folder = Folder::with("t.csv", Planted { tbps: 1.4, tflops: 800.0, ..USUAL }.table(0));
+    folder.run("fit t.csv --gpu h100 --precision fp8 --out out", 0);
+    let (markdown, plan) = (read(folder.path("out/report.md")), folder.json("plan --profile out --nic-gbps 50"));
+    let reason = plan["advice"][1]["reason"].as_str().unwrap();
+    assert!(
+        markdown.contains("NICs of 50.0 GB/s are assumed") && markdown.replace('\\', "").contains(reason),
+        "{markdown}"
+    );
 }

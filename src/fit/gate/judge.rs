@@ -7,10 +7,12 @@ use statrs::statistics::Statistics;
 use super::change::Change;
 use super::measure::{Kind, Measure, Track};
 use crate::fit::curve::Timing;
-use crate::record::gate::Judged;
+use crate::record::gate::{Judged, Verdict};
 
 /// Enough for a steady standard error, and few enough to refit a table of a thousand curves.
 const BLOCKS: usize = 16;
+/// A smaller fixed cost may move as far as one of this size: 2.5 µs at the default tolerance.
+const LEAST_FIXED_COST_US: f64 = 100.0;
 
 /// One measure in one baseline and in the new result.
 struct Reading {
@@ -24,7 +26,8 @@ pub fn judge(bases: &[&Track], new: &Track, tolerance: f64) -> Vec<Judged> {
     let shared = bases.iter().fold(new.timings.clone(), |kept, base| at_places_of(&kept, &base.timings));
     let has_rounds = bases.iter().all(|base| base.has_rounds()) && new.has_rounds();
     // Another grid alone would move a fit, so fits take the shared points, where there are enough to fit.
-    let is_shared = 2 * shared.len() >= new.timings.len() && !shared.is_empty();
+    let is_shared = 2 * shared.len() >= bases.iter().map(|base| base.timings.len()).fold(new.timings.len(), usize::min)
+        && !shared.is_empty();
     let mut measures = new.fitted_measures();
     measures.retain(|own| (is_shared || has_rounds) && bases.iter().all(|base| base.fitted_measures().contains(own)));
     measures.extend(if has_rounds { new.landmarks(&shared) } else { new.stretches(&shared) });
@@ -38,22 +41,38 @@ pub fn judge(bases: &[&Track], new: &Track, tolerance: f64) -> Vec<Judged> {
     let judged = |(index, measure): (usize, &Measure)| {
         let readings = || by_baseline.iter().map(|readings| &readings[index]);
         let change = Change::against_all(&readings().map(|reading| reading.change).collect::<Vec<_>>());
+        let (base, now) = (readings().map(|reading| reading.base).mean(), readings().map(|reading| reading.new).mean());
+        let verdict = match change.verdict(tolerance, measure.is_rate()) {
+            Verdict::Same if measure.kind == Kind::FixedCost => within_a_long_step(base, now, change, tolerance),
+            verdict => verdict,
+        };
         Judged {
             subject: new.name.clone(),
             figure: measure.key,
             name: measure.name.clone(),
             unit: measure.unit(),
-            base: readings().map(|reading| reading.base).mean(),
-            new: readings().map(|reading| reading.new).mean(),
+            base,
+            new: now,
             change: change.size.exp_m1(),
             noise: change.margin.is_finite().then(|| change.margin.exp_m1()),
-            verdict: change.verdict(tolerance, measure.is_rate()),
+            verdict,
         }
     };
     measures.iter().enumerate().map(judged).collect()
 }
 
-fn at_places_of(timings: &[Timing], others: &[Timing]) -> Vec<Timing> {
+/// A few microseconds are within the tolerance of a long step. They count where they are far beyond noise.
+fn within_a_long_step(base: f64, new: f64, change: Change, tolerance: f64) -> Verdict {
+    let is_clear =
+        (new - base).abs() > tolerance * base.max(LEAST_FIXED_COST_US) && change.size.abs() > 3.0 * change.margin;
+    match (is_clear, new > base) {
+        (true, true) => Verdict::Worse,
+        (true, false) => Verdict::Better,
+        (false, _) => Verdict::Same,
+    }
+}
+
+pub fn at_places_of(timings: &[Timing], others: &[Timing]) -> Vec<Timing> {
     let key = |timing: &Timing| (timing.rows.to_bits(), timing.experts.to_bits());
     let places: HashSet<_> = others.iter().map(key).collect();
     timings.iter().filter(|timing| places.contains(&key(timing))).copied().collect()

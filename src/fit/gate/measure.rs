@@ -1,5 +1,7 @@
 //! The figures by which a kernel or a link is judged, and how each is read from timings.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use statrs::statistics::Statistics;
 
 use crate::fit::curve::{Timing, distinct, median};
@@ -33,9 +35,10 @@ pub enum Kind {
 
 /// A kernel's curve or a link, as something to follow from one result to the next.
 pub struct Track<'a> {
-    /// Free of versions, so that it names the same thing in both results.
+    /// Free of versions where it can be, so that it names the same thing in both results.
     pub name: String,
     pub device: &'a str,
+    version: Option<String>,
     /// A link's bytes stand in the place of rows.
     pub timings: Vec<Timing>,
     pub rounds: Vec<Vec<Timing>>,
@@ -52,7 +55,26 @@ pub fn tracks(stored: &Stored) -> Vec<Track<'_>> {
     let decode_tokens = stored.as_run().map_or(DECODE_TOKENS, |run| run.measurement.setup.config.decode_tokens);
     let kernels = stored.findings().into_iter().filter(|finding| !finding.is_envelope());
     let kernels = kernels.map(|finding| Track::of_kernel(finding, decode_tokens));
-    kernels.chain(stored.link_findings().into_iter().map(Track::of_link)).collect()
+    let mut tracks: Vec<_> = kernels.chain(stored.link_findings().into_iter().map(Track::of_link)).collect();
+    tell_apart(&mut tracks);
+    tracks
+}
+
+/// Tables may hold one kernel several times. Such tracks are named by their version, or else by their order.
+fn tell_apart(tracks: &mut [Track]) {
+    let mut namesakes = BTreeMap::<_, Vec<_>>::new();
+    for track in tracks {
+        namesakes.entry((track.device, track.name.clone())).or_default().push(track);
+    }
+    for mut same in namesakes.into_values().filter(|same| same.len() > 1) {
+        same.sort_by_key(|track| track.finding.as_ref().map(|finding| finding.position));
+        let versions: BTreeSet<_> = same.iter().filter_map(|track| track.version.clone()).collect();
+        let has_versions = versions.len() == same.len();
+        for (number, track) in (1..).zip(same) {
+            let mark = track.version.clone().filter(|_| has_versions).unwrap_or(format!("no. {number}"));
+            track.name += &format!(" ({mark})");
+        }
+    }
 }
 
 impl Measure {
@@ -86,7 +108,7 @@ impl<'a> Track<'a> {
             }
         };
         let (timings, rounds) = (finding.timings.clone(), finding.rounds.clone());
-        Self { name, device, timings, rounds, finding: Some(finding), decode_tokens }
+        Self { name, device, version: finding.variant.clone(), timings, rounds, finding: Some(finding), decode_tokens }
     }
 
     fn of_link(found: LinkFinding<'a>) -> Self {
@@ -98,6 +120,7 @@ impl<'a> Track<'a> {
         Self {
             name: format!("{}, EP{}", found.name, found.link.gpus),
             device: found.device,
+            version: found.version.map(String::from),
             timings: timings(&found.transfers),
             rounds: found.rounds.iter().map(timings).collect(),
             finding: None,

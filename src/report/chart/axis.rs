@@ -74,6 +74,7 @@ impl Span {
             Scale::Names(names) => names.get(-tick as usize).cloned().unwrap_or_default(),
             Scale::Doubling if tick >= 1048576.0 => plain(tick / 1048576.0) + "Mi",
             Scale::Doubling => plain(tick),
+            _ if tick >= 1e9 => plain(tick / 1e9) + "G",
             _ if tick >= 1e6 => plain(tick / 1e6) + "M",
             _ if tick >= 1e4 => plain(tick / 1e3) + "k",
             _ if tick.abs() < 1e-12 => "0".into(),

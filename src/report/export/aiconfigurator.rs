@@ -62,7 +62,11 @@ pub fn system(stored: &Stored, finding: &Finding, notes: &mut Vec<String>) -> Re
         notes.push("aiconfigurator has no tables for this GPU, and its usual values here are an H100's.".into());
         unlisted(sheet)
     });
-    let (origin, reads, link) = (stored.origin(), stored.as_run().and_then(read_line), quickest_link(stored));
+    let (origin, reads, link) = (
+        stored.origin(),
+        stored.as_run().filter(|_| stored.disturbance().is_none()).and_then(read_line),
+        quickest_link(stored, finding.device),
+    );
     let seconds = |time: Micros| (time.0 * 1e3).round() / 1e9;
     let bandwidth = reads.map(|line| {
         ((line.beta_gbps.0 / sheet.tbps.0 * 1e3).round() / 1e6, format!("{origin}: the read probe's rate, over mem_bw"))
@@ -80,7 +84,9 @@ pub fn system(stored: &Stored, finding: &Finding, notes: &mut Vec<String>) -> Re
             .is_none()
             .then(|| "The result has no usable read probe, so the memory figures keep their usual values.".into()),
     );
-    notes.extend(link.is_none().then(|| "The result has no links, so p2p_latency keeps its usual value.".into()));
+    notes.extend(
+        link.is_none().then(|| "The result has no links of this GPU, so p2p_latency keeps its usual value.".into()),
+    );
 
     let mut yaml = Yaml(format!(
         "# {} for aiconfigurator, written by rstar from {origin} timings. Save it as {system}.yaml.\n\
@@ -150,13 +156,12 @@ fn unlisted(sheet: &Datasheet) -> System {
 /// The read probe's time against its size. A GEMM's fixed cost would not do: aiconfigurator adds it to every memory operation.
 fn read_line(result: &RunResult) -> Option<LinkFit> {
     let reads = result.measurement.probes.iter().filter(|point| matches!(point.probe, Probe::Read(_)));
-    let is_trusted = !result.fits.iter().flat_map(|fit| &fit.refused).any(|reason| reason.spoils_timings());
-    LinkFit::of(&reads.map(|point| (point.amount, point.time_us)).collect::<Vec<_>>()).filter(|_| is_trusted)
+    LinkFit::of(&reads.map(|point| (point.amount, point.time_us)).collect::<Vec<_>>())
 }
 
 /// The smallest group's plain exchange: NCCL's where there is one, since that is what a pipeline's stages send with.
-fn quickest_link(stored: &Stored) -> Option<&Link> {
-    let links = stored.link_findings().into_iter().map(|found| found.link);
+fn quickest_link<'a>(stored: &'a Stored, device: &str) -> Option<&'a Link> {
+    let links = stored.link_findings().into_iter().filter(|found| found.device == device).map(|found| found.link);
     let plain = links.filter(|link| link.op == "alltoall" || link.op.ends_with("dispatch"));
     plain.min_by_key(|link| (link.gpus, !link.kernel.eq_ignore_ascii_case("nccl")))
 }

@@ -63,11 +63,7 @@ pub fn bencher(stored: &Stored, wanted: Wanted) -> Result<String, ExportError> {
 fn benchmarks(stored: &Stored, wanted: Wanted) -> Result<Vec<Benchmark>, ExportError> {
     let is_wanted =
         |track: &&Track| track.finding.as_ref().is_none_or(|own| wanted.matches(own.fit) && own.fit.r_star.is_some());
-    let mut all: Vec<_> =
-        tracks(stored).iter().filter(is_wanted).map(|track| benchmark(track, stored.origin())).collect();
-    // A table may hold one kernel under several versions of its framework.
-    let mut names = BTreeSet::new();
-    all.retain(|benchmark| names.insert(benchmark.name.clone()));
+    let all: Vec<_> = tracks(stored).iter().filter(is_wanted).map(|track| benchmark(track, stored.origin())).collect();
     let reasons: BTreeSet<_> =
         stored.fits().into_iter().flat_map(|fit| &fit.refused).map(ToString::to_string).collect();
     if all.is_empty() { Err(ExportError::Refused(list(reasons))) } else { Ok(all) }

@@ -43,6 +43,9 @@ struct Row {
 }
 
 pub fn table(stored: &Stored, wanted: Wanted) -> Result<String, ExportError> {
+    if let Some(reason) = stored.disturbance() {
+        return Err(ExportError::Refused(reason.to_string()));
+    }
     match stored {
         Stored::Run(result) => {
             let (run, precision) = (&result.measurement, result.measurement.setup.precision);

@@ -9,24 +9,16 @@ use crate::record::comparison::Gap;
 use crate::record::fit::Reason;
 use crate::record::result::Origin;
 use crate::record::stored::Stored;
-use crate::report::PARTIAL;
 use crate::report::document::{Block, Document, Tile};
 use crate::report::imported::{APPARENT, explanation};
+use crate::report::{PARTIAL, list};
 use crate::spec::precision::Precision;
 use crate::spec::units::rounded;
 
-pub fn first_screen(
-    stored: &Stored,
-    headline: Option<&Finding>,
-    planning: Option<&Planning>,
-    credit: Option<&str>,
-) -> Document {
+pub fn first_screen(stored: &Stored, headline: Option<&Finding>, planning: Option<&Planning>) -> Document {
     let mut page = Document {
         title: title(stored, headline),
-        stamp: Some((
-            capital(stored.origin()),
-            format!("{} {}", origin(stored), cell(credit.filter(|_| stored.origin() == Origin::Imported))),
-        )),
+        stamp: Some((capital(stored.origin()), format!("{} {}", origin(stored), cell(stored.credit())))),
         facts: headline.map(facts).unwrap_or_default(),
         footer: FOOTER.into(),
         ..Document::default()
@@ -157,5 +149,8 @@ fn troubles(stored: &Stored) -> Vec<String> {
     let all = super::provenance::failures(stored);
     let more = all.len().checked_sub(MOST + 1).map(|more| format!("{} more failures are listed at the end.", more + 1));
     let partial = stored.is_partial().then(|| PARTIAL.to_owned());
-    partial.into_iter().chain(all.into_iter().take(MOST)).chain(more).collect()
+    let node = stored.as_run().into_iter().flat_map(|result| &result.measurement.node);
+    let outliers = list(node.filter(|gpu| gpu.is_outlier).map(|gpu| &gpu.device));
+    let outliers = (!outliers.is_empty()).then(|| format!("More than 5% off this node's median: {outliers}."));
+    partial.into_iter().chain(all.into_iter().take(MOST)).chain(more).chain(outliers).collect()
 }

@@ -24,7 +24,7 @@ pub fn data(planning: &Planning) -> Option<Value> {
         "choices": {
             "ep": { "options": eps, "start": start(&eps, decode.recommended_ep) },
             "tokens": { "options": tokens, "start": start(&tokens, Some(decode.tokens)) },
-            "network": { "options": networks.map(|network| network.name), "start": 0 },
+            "network": { "options": networks.map(|network| network.name), "start": usize::from(planning.plan.machine.nic_gbps.is_some()) },
         },
         "cells": cells?,
     }))

@@ -1,5 +1,6 @@
 //! Several results in one table and one chart.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::io;
 
@@ -50,29 +51,41 @@ pub fn index(results: &[(String, Stored)], options: Options) -> io::Result<Docum
     let emulated = "Emulated figures show that the harness works, and nothing about a real GPU.";
     let emulated = results.iter().any(|(_, stored)| stored.origin() == Origin::Emulated).then_some(emulated);
     let guide = "Below r* rows per expert a GPU waits for weights, and above it for arithmetic. r* depends on the kernel, \
-                 the experts' shape and what was timed, and a slower kernel has a lower one: read it with the rates.";
+                 the experts' shape and what was timed, and a slower kernel has a lower one: read it with the rates. \
+                 Where a table has several shapes, each kernel is shown at its best: the one with the fastest arithmetic.";
     let findings: Vec<_> =
         shown.iter().flatten().filter(|finding| finding.fit.r_star.is_some()).take(MOST_CHARTED).collect();
+    let credits: BTreeSet<_> = results.iter().filter_map(|(_, stored)| stored.credit()).collect();
     let blocks = [
         Block::Text(guide.into()),
-        Block::Text(cell(options.credit)),
+        Block::Text(Vec::from_iter(credits).join(" ")),
         Block::Warning(cell(emulated)),
-        Block::figures(chart(&findings), &format!("The timings are {origins}"))?,
+        Block::figures(chart(&findings), &format!("Origin of the timings: {origins}"))?,
         Block::Table(table),
     ];
     page.add("", blocks);
     Ok(page)
 }
 
-/// The first fit of each GPU, precision and kernel. A table's refused curves are left out where it has others.
+/// One fit for each GPU, precision, kernel and series. A table's refused curves are left out where it has others.
 fn representatives<'a>(stored: &'a Stored, options: Options) -> Vec<Finding<'a>> {
     let mut findings = stored.findings();
     findings.retain(|finding| options.wanted.matches(finding.fit) && !finding.is_envelope());
     if stored.as_run().is_none() && findings.iter().any(|finding| finding.fit.r_star.is_some()) {
         findings.retain(|finding| finding.fit.r_star.is_some());
+        let rank = |own: &Finding| {
+            (own.fit.apparent_only, own.low_plateau, own.fit.details.as_ref().map(|seen| -seen.best_tflops.0))
+        };
+        findings.sort_by(|a, b| {
+            (a.device, a.fit.precision, rank(a))
+                .partial_cmp(&(b.device, b.fit.precision, rank(b)))
+                .unwrap_or(Ordering::Equal)
+        });
     }
     let mut seen = BTreeSet::new();
-    findings.retain(|finding| seen.insert((finding.device, finding.fit.precision, &finding.fit.kernel)));
+    findings.retain(|Finding { device, fit, .. }| {
+        seen.insert((*device, fit.precision, &fit.kernel, fit.series.map(|own| own.to_string())))
+    });
     findings
 }
 
@@ -86,7 +99,8 @@ fn row(finding: &Finding) -> Vec<String> {
 
 fn label(finding: &Finding) -> String {
     let apparent = if finding.fit.apparent_only { " (apparent)" } else { "" };
-    format!("{} · {}{apparent} · {}", short_device(finding.device), finding.fit.precision, finding.fit.kernel)
+    let kernel = if finding.fit.series.is_some() { wording::kernel(finding) } else { finding.fit.kernel.clone() };
+    format!("{} · {}{apparent} · {kernel}", short_device(finding.device), finding.fit.precision)
 }
 
 fn chart(findings: &[&Finding]) -> Option<Chart> {

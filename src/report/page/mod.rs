@@ -26,8 +26,6 @@ pub struct Options<'a> {
     pub wanted: Wanted<'a>,
     /// The model to choose an EP for.
     pub model: Option<&'a Model>,
-    /// Whose the imported timings are.
-    pub credit: Option<&'a str>,
 }
 
 pub fn report(stored: &Stored, options: Options) -> io::Result<Document> {
@@ -36,7 +34,7 @@ pub fn report(stored: &Stored, options: Options) -> io::Result<Document> {
     let planning = headline.and_then(|headline| Planning::new(stored, headline, options.model));
     let subtitle = headline.map_or(wording::capital(stored.origin()), wording::subtitle);
 
-    let mut page = answer::first_screen(stored, headline, planning.as_ref(), options.credit);
+    let mut page = answer::first_screen(stored, headline, planning.as_ref());
     if let Some(headline) = headline {
         page.add("The curve", curve::blocks(stored, headline, &subtitle)?);
         page.add("Kernels", kernels::blocks(stored, &findings, headline)?);

@@ -44,9 +44,11 @@ impl Planning {
         if let Some(result) = stored.as_run() {
             planner.tokens = vec![PREFILL_TOKENS, result.measurement.setup.config.decode_tokens];
         }
-        // A run knows its NVLink domain, and the model may fit in no group that small.
+        // Advice that only a larger NVLink domain than the machine's could follow is of no use.
         let is_confined = planner.profile.as_ref().is_some_and(|profile| profile.domain.is_some());
-        if is_confined && planner.plan().ok()?.advice.iter().all(|advice| advice.recommended_ep.is_none()) {
+        let is_guessed = !is_confined && planner.machine.usual_domain.is_some();
+        let pick = |advice: &Advice| if is_guessed { advice.usual_domain_ep } else { advice.recommended_ep };
+        if (is_confined || is_guessed) && planner.plan().ok()?.advice.iter().all(|advice| pick(advice).is_none()) {
             planner.machine.nic_gbps = Some(USUAL_NIC);
         }
         Some(Self { plan: planner.plan().ok()?, planner })
@@ -60,8 +62,7 @@ impl Planning {
             (Some(_), true) => "whose experts have another shape and are given this kernel's rates",
             (Some(_), false) => "from this curve",
         };
-        let nic =
-            |nic| format!(" It does not fit in this run's NVLink domain, so NICs of {nic} are assumed beyond it.");
+        let nic = |nic| format!(" It does not fit in one NVLink domain, so NICs of {nic} are assumed beyond it.");
         format!("For {model}, {rates}.{}", cell(self.planner.machine.nic_gbps.map(nic)))
     }
 
@@ -81,7 +82,8 @@ impl Planning {
             let machine = Machine { domain: Some(domain), nic_gbps, ..self.planner.machine.clone() };
             Planner { machine, eps: self.eps(), ..self.planner.clone() }
         };
-        let domain = self.planner.machine.usual_domain.unwrap_or(8);
+        let machine = &self.plan.machine;
+        let domain = machine.domain.filter(|_| machine.nic_gbps.is_some()).or(machine.usual_domain).unwrap_or(8);
         [
             Network { key: "nvlink", name: "all on NVLink".into(), planner: with(u32::MAX, None) },
             Network {

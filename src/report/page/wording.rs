@@ -91,8 +91,13 @@ pub fn fit_cells(finding: &Finding) -> [String; 7] {
     let bound = fit.r_star_upper_bound.map(|bound| format!("at most {}", rounded(bound)));
     let refusal = (!fit.refused.is_empty()).then(|| format!("refused: {}", list(&fit.refused)));
     let is_apparent = fit.apparent_only && fit.r_star.is_some();
-    let doubts =
-        [(is_apparent, "apparent knee"), (finding.low_plateau, "low plateau"), (finding.is_partial, "unfinished run")];
+    let is_above_peak = fit.peak.is_some_and(|peak| fit.tbps > Some(peak.tbps) || fit.tflops > Some(peak.tflops));
+    let doubts = [
+        (is_apparent, "apparent knee"),
+        (finding.low_plateau, "low plateau"),
+        (finding.is_partial, "unfinished run"),
+        (is_above_peak, "fitted above the peak"),
+    ];
     let doubts = doubts.into_iter().filter(|(holds, _)| *holds).map(|(_, doubt)| doubt.to_owned());
     [
         cell(fit.r_star.map(rounded)),
