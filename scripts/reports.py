@@ -114,7 +114,7 @@ def is_doubtful(fit: Json) -> bool:
 
 
 def table(entries: list[Entry], folders: list[str]) -> str:
-    header = r"| Device | Precision | Origin | r\* (interval) | Formula | TB/s | TFLOP/s | Median r\* of all curves |"
+    header = r"| Device | Precision | Origin | r\* (interval) | Formula | TB/s | TFLOP/s | Median of sound curves |"
     rule = "| --- | --- | --- | --- | ---: | ---: | ---: | ---: |"
     return "\n".join([header, rule, *map(row, entries, folders)])
 
