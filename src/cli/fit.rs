@@ -88,7 +88,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
     let result = fit_tables(selection.filter(tables)?);
     let render = if arguments.all { report::imported::render_all } else { report::imported::render };
     let has_a_number = result.fits.iter().any(|entry| entry.fit.r_star.is_some()) || !result.links.is_empty();
-    arguments.deliver(result, json, render, Stored::Imported)?;
+    arguments.deliver(result, json, render, |result| Stored::Imported(Box::new(result)))?;
     Ok(if has_a_number { Exit::Done } else { Exit::Inconclusive })
 }
 

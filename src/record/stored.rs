@@ -19,7 +19,7 @@ pub const PROFILE_FORMAT: &str = "rstar-profile";
 
 pub enum Stored {
     Run(Box<RunResult>),
-    Imported(ImportedResult),
+    Imported(Box<ImportedResult>),
 }
 
 #[derive(Deserialize)]
@@ -98,6 +98,6 @@ impl Stored {
         let checked =
             soundness::check_spelling(&document.root, &result).and_then(|()| soundness::check_imported(&result));
         checked.map_err(|flaw| document.error(flaw))?;
-        Ok(Self::Imported(result))
+        Ok(Self::Imported(Box::new(result)))
     }
 }
