@@ -10,7 +10,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
 use super::buffer::Buffer;
-use super::library::{self, api};
+use super::library::{self, Names, api};
 use super::operands::Operands;
 use crate::device::{DeviceError, unplanned};
 use crate::spec::hardware::{GpuDetails, Kernel, Tile};
@@ -77,13 +77,14 @@ api! {
 /// The library, or why there is none and how to get it.
 fn load() -> Result<&'static Api, String> {
     static LOADED: OnceLock<Result<Api, String>> = OnceLock::new();
+    let Names { cublas_package, cublaslt_files, .. } = Names::for_this_build();
     let find = || {
-        let library = library::open("RSTAR_CUBLASLT", &["libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so"])?;
+        let library = library::open("RSTAR_CUBLASLT", &cublaslt_files)?;
         Api::resolve(library).map_err(|name| format!("it has no {name}"))
     };
     LOADED.get_or_init(find).as_ref().map_err(|cause| {
         format!(
-            "cuBLASLt is skipped ({cause}); `pip install nvidia-cublas` has it: put its folder on LD_LIBRARY_PATH, \
+            "cuBLASLt is skipped ({cause}); `pip install {cublas_package}` has it: put its folder on LD_LIBRARY_PATH, \
              or name the file in RSTAR_CUBLASLT"
         )
     })

@@ -15,7 +15,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
 use super::buffer::Buffer;
-use super::library::{self, api};
+use super::library::{self, Names, api};
 use crate::device::{DeviceError, unplanned};
 
 type Status = c_int;
@@ -86,9 +86,6 @@ api! {
     ncclGetLastError: fn(Comm) -> *const c_char;
 }
 
-const HOW_TO_GET: &str = "install it (`pip install nvidia-nccl-cu13` is enough), and put the folder of libnccl.so.2 \
-                          on LD_LIBRARY_PATH or name the file in RSTAR_NCCL";
-
 pub struct Nccl {
     api: Api,
     pub version: Version,
@@ -97,7 +94,13 @@ pub struct Nccl {
 impl Nccl {
     pub fn load() -> Result<&'static Self, DeviceError> {
         static LOADED: OnceLock<Result<Nccl, String>> = OnceLock::new();
-        LOADED.get_or_init(Self::find).as_ref().map_err(|cause| DeviceError::Unusable(format!("{cause}; {HOW_TO_GET}")))
+        LOADED.get_or_init(Self::find).as_ref().map_err(|cause| {
+            DeviceError::Unusable(format!(
+                "{cause}; install it (`pip install {}` is enough), and put the folder of libnccl.so.2 on \
+                 LD_LIBRARY_PATH or name the file in RSTAR_NCCL",
+                Names::for_this_build().nccl_package
+            ))
+        })
     }
 
     fn find() -> Result<Self, String> {
