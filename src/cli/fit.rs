@@ -17,7 +17,6 @@ use crate::record::result::{RESULT_FILE, RunResult, write_result};
 use crate::record::stored::Stored;
 use crate::report;
 use crate::report::folder::write_report;
-use crate::report::page::Options;
 use crate::spec::catalogue::Catalogue;
 use crate::spec::input::InputError;
 use crate::spec::model::Model;
@@ -135,7 +134,7 @@ impl Arguments {
         if let Some(folder) = &self.out {
             fs::create_dir_all(folder).map_err(|cause| StoreError::Io { path: folder.clone(), cause })?;
             tell(&format!("Wrote {}", write_result(&result, folder)?.display()));
-            tell(&format!("Wrote {}", write_report(&store(result), Options::default(), folder)?.display()));
+            tell(&format!("Wrote {}", write_report(&store(result), folder)?.display()));
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ use crate::device::cuda::built;
 use crate::device::{DeviceError, cuda};
 use crate::measure::protocol::WORKER_COMMAND;
 use crate::measure::{MeasureError, worker};
-use crate::record::journal::Journal;
+use crate::record::journal::{JOURNAL_FILE, Journal};
 use crate::record::result::RESULT_FILE;
 use crate::report::escape;
 use crate::spec::hardware::DeviceChoice;
@@ -140,7 +140,7 @@ fn spare_open_run(folder: &Path) -> Result<(), InputError> {
 fn spare_results(out: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<(), InputError> {
     let Ok(existing) = out.canonicalize() else { return Ok(()) };
     let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing));
-    if is_input || existing.ends_with(RESULT_FILE) || existing.ends_with("journal.jsonl") {
+    if is_input || existing.ends_with(RESULT_FILE) || existing.ends_with(JOURNAL_FILE) {
         return Err(InputError(format!("{} holds a result; write to another file", out.display())));
     }
     Ok(())

@@ -12,8 +12,8 @@ use crate::plan::profile::Wanted;
 use crate::record::StoreError;
 use crate::record::result::RESULT_FILE;
 use crate::record::stored::{Stored, result_path};
-use crate::report::folder::{write_file, write_page, write_report};
-use crate::report::page::{Options, index};
+use crate::report::folder::{write_file, write_page};
+use crate::report::page::{self, Options, index};
 use crate::report::privacy::publishable;
 use crate::spec::input::InputError;
 use crate::spec::model::Model;
@@ -63,11 +63,10 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
         publishable(&stored).map_err(|cause| InputError(cause.to_string()).within(path.display()))
     };
     let results = arguments.results.iter().map(read).collect::<Result<Vec<_>, _>>()?;
-    let shown = |path: PathBuf| path.display().to_string();
     let written = match (&arguments.out, arguments.results.as_slice()) {
         (None, [path]) => {
             let folder = result_path(path).parent().map(Path::to_owned).unwrap_or_default();
-            Written { index: None, reports: vec![shown(write_report(&results[0], options, &folder)?)] }
+            Written { index: None, reports: vec![draw(&results[0], options, &folder)?] }
         }
         (None, _) => {
             return Err(InputError("several results need a folder for their index; pass --out DIR".into()).into());
@@ -79,11 +78,19 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Exit, MeasureError> {
             let named = with_folder_names(results, options);
             let placed: Vec<_> = named.iter().map(|(name, stored)| (out.join(name), stored)).collect();
             let reports = arguments.publish(&placed, options)?;
-            Written { index: Some(shown(write_page(index::index(&named, options), out, "index")?)), reports }
+            Written {
+                index: Some(write_page(index::index(&named, options), out, "index")?.display().to_string()),
+                reports,
+            }
         }
     };
     let render = |written: &Written| format!("Wrote {}", written.index.as_ref().unwrap_or(&written.reports[0]));
     print(&written, json, render).map(|()| Exit::Done)
+}
+
+/// `published` has been through [`publishable`] already.
+fn draw(published: &Stored, options: Options, folder: &Path) -> Result<String, StoreError> {
+    Ok(write_page(page::report(published, options), folder, "report")?.display().to_string())
 }
 
 fn with_folder_names(results: Vec<Stored>, options: Options) -> Vec<(String, Stored)> {
@@ -123,6 +130,6 @@ impl Arguments {
             copies.push((path, text));
         }
         copies.iter().try_for_each(|(path, text)| write_file(path, text))?;
-        placed.iter().map(|(folder, stored)| Ok(write_report(stored, options, folder)?.display().to_string())).collect()
+        placed.iter().map(|(folder, stored)| Ok(draw(stored, options, folder)?)).collect()
     }
 }

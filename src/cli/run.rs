@@ -28,7 +28,6 @@ use crate::record::setup::Setup;
 use crate::record::stored::Stored;
 use crate::report;
 use crate::report::folder::write_report;
-use crate::report::page::Options;
 use crate::spec::hardware::{DeviceChoice, DeviceId};
 use crate::spec::input::InputError;
 
@@ -187,7 +186,7 @@ fn store(result: &RunResult, folder: &Path) -> Result<String, MeasureError> {
     }
     let path = write_result(result, folder)?;
     // The result is safe by now, and a report can be drawn from it at any time.
-    Ok(match write_report(&Stored::Run(Box::new(result.clone())), Options::default(), folder) {
+    Ok(match write_report(&Stored::Run(Box::new(result.clone())), folder) {
         Ok(report) => format!("Wrote {} and {}", path.display(), report.display()),
         Err(error) => format!("Wrote {}\nwarning: no report ({error}); `rstar report` draws it", path.display()),
     })

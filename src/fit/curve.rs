@@ -3,6 +3,7 @@
 use statrs::statistics::{Data, Median};
 
 use crate::spec::precision::Precision;
+use crate::spec::threshold::Rates;
 use crate::spec::units::{Bytes, Micros, Tbps, Tflops};
 
 /// One timing of one MoE layer's experts on one device.
@@ -25,6 +26,14 @@ impl Timing {
     /// A timing without rotation or a known clock.
     pub fn new(rows: f64, experts: f64, time: Micros) -> Self {
         Self { rows, experts, time, rotated: None, peak_tflops: None }
+    }
+
+    /// The rates at which it got through the weights and the arithmetic of experts of `parameters` each.
+    pub(super) fn rates(&self, parameters: f64, precision: Precision) -> Rates {
+        Rates {
+            tbps: Tbps::of(self.experts * (parameters * precision.bytes_per_weight()), self.time),
+            tflops: Tflops::of(2.0 * self.experts * parameters * self.rows, self.time),
+        }
     }
 }
 

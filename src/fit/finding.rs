@@ -11,7 +11,7 @@ use crate::record::stored::Stored;
 use crate::spec::catalogue::Datasheet;
 use crate::spec::model::Model;
 use crate::spec::threshold::Rates;
-use crate::spec::units::{Micros, Tbps, Tflops};
+use crate::spec::units::Micros;
 
 const UNNAMED: &str = "unnamed GPU";
 
@@ -160,10 +160,7 @@ impl<'a> Finding<'a> {
 
     /// The rates at which one timing got through its weights and its arithmetic.
     pub fn rates(&self, timing: &Timing) -> Rates {
-        Rates {
-            tbps: Tbps::of(timing.experts * self.expert_bytes(), timing.time),
-            tflops: Tflops::of(2.0 * timing.experts * self.parameters * timing.rows, timing.time),
-        }
+        timing.rates(self.parameters, self.fit.precision)
     }
 
     /// The timings of each expert count, from the fewest experts on.

@@ -8,7 +8,7 @@ use super::refusal::broken_rules;
 use super::solver::Shape;
 use crate::record::fit::{KneeDetails, Reason};
 use crate::spec::threshold::Rates;
-use crate::spec::units::{Micros, Tbps, Tflops};
+use crate::spec::units::Micros;
 
 const FEWEST_ROW_COUNTS: usize = 6;
 const MOST_FOLDS: usize = 128;
@@ -82,10 +82,7 @@ impl Curve {
     }
 
     fn rates(&self, timing: &Timing) -> Rates {
-        Rates {
-            tbps: Tbps::of(timing.experts * self.expert_bytes(), timing.time),
-            tflops: Tflops::of(2.0 * timing.experts * self.parameters * timing.rows, timing.time),
-        }
+        timing.rates(self.parameters, self.precision)
     }
 
     fn details(&self, timings: &[Timing], shape: &Shape) -> KneeDetails {
@@ -118,7 +115,7 @@ impl Curve {
 mod tests {
     use super::*;
     use crate::spec::precision::Precision;
-    use crate::spec::units::Bytes;
+    use crate::spec::units::{Bytes, Tbps, Tflops};
 
     const ROWS: [f64; 12] = [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 192.0, 256.0, 512.0, 1024.0, 4096.0];
 

@@ -75,9 +75,3 @@ impl fmt::Display for Verdict {
         self.serialize(f)
     }
 }
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(f)
-    }
-}

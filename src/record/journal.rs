@@ -22,7 +22,7 @@ use crate::spec::threshold::Rates;
 use crate::spec::units::{Bytes, Mhz, Micros};
 use crate::spec::workload::Probe;
 
-const JOURNAL_FILE: &str = "journal.jsonl";
+pub const JOURNAL_FILE: &str = "journal.jsonl";
 /// A power cut loses no more than this. Waiting for the disk after every line would let the GPU cool.
 const BETWEEN_SYNCS: Duration = Duration::from_secs(5);
 

@@ -73,6 +73,11 @@ pub struct Measurement {
 }
 
 impl Measurement {
+    /// Each failed variant, and then each fault, in words.
+    pub fn what_failed(&self) -> impl Iterator<Item = String> {
+        self.failures.iter().map(ToString::to_string).chain(self.faults.iter().cloned())
+    }
+
     /// The first series' points with the most experts, at the fewest and at the most rows.
     pub fn end_points(&self) -> Option<(&Point, &Point)> {
         let first = self.points.first()?;
@@ -140,6 +145,12 @@ pub fn write_result(result: &impl Serialize, folder: &Path) -> Result<PathBuf, S
     // This makes the new name outlast a power cut. Not every file system can do it.
     _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(path)
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl fmt::Display for FailureKind {

@@ -126,7 +126,7 @@ pub fn different_points(curve: &ImportedCurve) -> usize {
     places.collect::<BTreeSet<_>>().len()
 }
 
-fn check_setup(setup: &Setup) -> Result<(), Flaw> {
+pub(super) fn check_setup(setup: &Setup) -> Result<(), Flaw> {
     check_model(&setup.model)?;
     within("model.matrices", setup.model.matrices, 2..=3)?;
     check_datasheet(setup.datasheet.as_ref())?;

@@ -14,8 +14,8 @@ use crate::record::stored::Stored;
 const CHARTS: &str = "charts";
 
 /// Writes `report.html`, `report.md` and `charts/`, and returns the path of the first.
-pub fn write_report(stored: &Stored, options: Options, folder: &Path) -> Result<PathBuf, StoreError> {
-    write_page(publishable(stored).and_then(|stored| page::report(&stored, options)), folder, "report")
+pub fn write_report(stored: &Stored, folder: &Path) -> Result<PathBuf, StoreError> {
+    write_page(publishable(stored).and_then(|stored| page::report(&stored, Options::default())), folder, "report")
 }
 
 /// `page` as `name`.html and `name`.md.

@@ -29,8 +29,7 @@ pub fn render(result: &RunResult) -> String {
     }
     let notes = run.warnings.iter().map(|warning| format!("Note: {warning}"));
     let tenants = run.tenants.iter().map(|tenant| format!("Note: {tenant}"));
-    let failures =
-        run.failures.iter().map(ToString::to_string).chain(run.faults.clone()).map(|cause| format!("FAILED: {cause}"));
+    let failures = run.what_failed().map(|cause| format!("FAILED: {cause}"));
     let emulated = "These figures are emulated: they show that the harness works, and nothing about a real GPU.";
     let emulated = (result.origin == Origin::Emulated).then(|| emulated.to_owned());
     sections.push(notes.chain(tenants).chain(failures).chain(emulated).collect::<Vec<_>>().join("\n"));

@@ -217,7 +217,7 @@ impl<'a> Track<'a> {
             Some((finding.rates(&Timing::new(shape.r_star, 1.0, shape.w)), shape.t0))
         });
         let transfers = || timings.iter().map(|timing| (timing.rows, timing.time)).collect::<Vec<_>>();
-        let line = self.finding.is_none().then(|| LinkFit::of(&transfers())).flatten();
+        let line = (is_fitted && self.finding.is_none()).then(|| LinkFit::of(&transfers())).flatten();
         let value = |measure: &Measure| match &measure.kind {
             Kind::Bandwidth => curve.map(|(rates, _)| rates.tbps.0),
             Kind::Arithmetic => curve.map(|(rates, _)| rates.tflops.0),

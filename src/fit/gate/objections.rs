@@ -15,7 +15,7 @@ pub fn failures(bases: &[Stored], new: &Stored) -> Vec<String> {
     let before = || bases.iter().filter_map(Stored::as_run).flat_map(|base| &base.measurement.node).filter(is_slow);
     let stragglers = run.node.iter().filter(is_slow).filter(|gpu| before().all(|old| old.device != gpu.device));
     let stragglers = stragglers.map(|gpu| format!("{} has fallen over 5% below the node's median", gpu.device));
-    run.failures.iter().map(ToString::to_string).chain(run.faults.clone()).chain(stragglers).collect()
+    run.what_failed().chain(stragglers).collect()
 }
 
 /// Why none of a result's timings can be trusted.

@@ -25,8 +25,7 @@ pub fn blocks(stored: &Stored) -> Vec<Block> {
 
 pub fn failures(stored: &Stored) -> Vec<String> {
     let Some(run) = stored.as_run().map(|result| &result.measurement) else { return Vec::new() };
-    let all = run.failures.iter().map(ToString::to_string).chain(run.faults.clone());
-    all.map(|cause| format!("Failed: {cause}")).collect()
+    run.what_failed().map(|cause| format!("Failed: {cause}")).collect()
 }
 
 fn of_run(run: &Measurement) -> (Vec<(String, String)>, Vec<String>) {

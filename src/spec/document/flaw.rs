@@ -1,6 +1,6 @@
 //! What is wrong with one field of a document.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 use crate::spec::input::{InputError, excerpt};
@@ -43,6 +43,15 @@ impl Flaw {
             format!("cannot be read: {message}")
         };
         Self { field, cause }
+    }
+}
+
+impl Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.field.as_str() {
+            "" => write!(f, "it {}", self.cause),
+            field => write!(f, "`{}` {}", field.escape_debug(), self.cause),
+        }
     }
 }
 

@@ -36,14 +36,15 @@ impl Document {
     }
 
     /// A field that the file leaves out gets the line of the table that should hold it.
-    pub fn error(&self, Flaw { field, cause }: Flaw) -> InputError {
+    pub fn error(&self, flaw: Flaw) -> InputError {
+        let field = &flaw.field;
         if field.is_empty() {
-            return InputError(format!("it {cause}"));
+            return InputError(flaw.to_string());
         }
         let parents = field.rmatch_indices(['.', '[']).map(|(end, _)| &field[..end]);
         let line = [field.as_str()].into_iter().chain(parents).find_map(|field| (self.find_line)(&self.text, field));
         let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-        InputError(format!("{place}`{}` {cause}", field.escape_debug()))
+        InputError(format!("{place}{flaw}"))
     }
 }
 
