@@ -7,7 +7,11 @@ WITH_TARGETS = targets=$$(scripts/gpu-targets '$(GPUS)') && RSTAR_TARGETS=$$targ
 CARGO_FOR_GPUS = $(WITH_TARGETS) $(CARGO)
 WHEEL_INTO = $(WITH_TARGETS) python3 -m pip wheel --quiet --disable-pip-version-check --no-deps . --wheel-dir
 
-.PHONY: run build test lint counts reports dist wheel toolchain
+CARGO_TEST = $(CARGO_FOR_GPUS) test --locked --release --workspace --no-fail-fast
+# Some emulated tests wait for a deadline, so more of them run at once than there are cores.
+TEST_THREADS ?= $(shell echo $$((3 * $$(nproc))))
+
+.PHONY: run build check test lint bench counts reports dist wheel toolchain
 
 # Pass flags as in `make run ARGS="standard --precision fp8"`. If NVRTC cannot be installed, the embedded kernels run.
 run: build
@@ -17,20 +21,32 @@ run: build
 build: toolchain
 	$(CARGO_FOR_GPUS) build --locked --release
 
+# The lints, and the tests that need neither the emulator nor the wheel.
+check: lint
+	scripts/toolchain nvrtc disassembler aiconfigurator aisimulate
+	$(CARGO_TEST) --lib --test analysis --test cli -- --skip emulated_tests --skip the_dist_binary
+
 # The tests drive the release binary, and the emulator is too slow without optimisation.
 test: lint
 	scripts/toolchain nvrtc disassembler nccl aiconfigurator aisimulate
-	$(CARGO) build --locked --release --package rstar-emulator
 	rm -rf $(TARGET)/release/wheel && $(WHEEL_INTO) $(TARGET)/release/wheel
-	$(WITH_TARGETS) scripts/dist $(RSTAR)-dist $(CARGO) test --locked --release --workspace --no-run
+	scripts/unpack-wheel.py $(TARGET)/release/wheel $(RSTAR)-dist
+	$(CARGO_FOR_GPUS) build --locked --release --workspace
+	$(CARGO_TEST) --no-run
 	$(if $(CI),scripts/toolchain pytorch)
-	$(CARGO_FOR_GPUS) test --locked --release --workspace --no-fail-fast
+	$(CARGO_TEST) -- --test-threads $(TEST_THREADS)
 
 lint: toolchain
 	$(CARGO) fmt --all --check
 	scripts/lint-sources
 	$(CARGO_FOR_GPUS) clippy --locked --release --workspace --all-targets -- --deny warnings
 	scripts/check-library
+
+# Every benchmark, or some as in `make bench ONLY="commands backtest"`. Run it on an idle machine.
+bench: toolchain
+	$(CARGO_FOR_GPUS) build --locked --release --workspace
+	scripts/toolchain disassembler aiconfigurator aisimulate openblas
+	$(WITH_TARGETS) benches/all.py $(ONLY)
 
 # What the native GEMM and DeepGEMM ask of an emulated GPU, side by side.
 counts: build
@@ -41,9 +57,8 @@ reports: build
 	scripts/toolchain aiconfigurator aisimulate
 	scripts/reports.py
 
-dist: GPUS = all
-dist: toolchain
-	$(WITH_TARGETS) scripts/dist dist/rstar $(CARGO) build --locked --release
+dist: wheel
+	scripts/unpack-wheel.py dist dist/rstar
 	scripts/notices >dist/NOTICES.txt
 	@echo "Copy dist/rstar to the GPU node. It needs only glibc 2.28 or later there, and no CUDA toolkit."
 

@@ -19,6 +19,9 @@ mod headers;
 #[path = "build/native.rs"]
 mod native;
 #[cfg(feature = "cli")]
+#[path = "build/pack.rs"]
+mod pack;
+#[cfg(feature = "cli")]
 #[path = "build/tables/mod.rs"]
 mod tables;
 #[cfg(feature = "cli")]

@@ -51,7 +51,7 @@ def tiles(kernel: str, target: str, precision: str) -> list[Tile]:
 def cubins() -> dict[str, Path]:
     """By entry name. The build's cache also keeps older builds of a kernel, which are not in the binary."""
     binary = RSTAR.read_bytes()
-    current = [cubin for cubin in TARGET.glob("cubins/*/kernel.cubin") if cubin.read_bytes() in binary]
+    current = [own.with_suffix("") for own in TARGET.glob("cubins/*/kernel.cubin.zst") if own.read_bytes() in binary]
     return {re.findall(r"\.entry (\w+)", cubin.with_suffix(".ptx").read_text())[0]: cubin for cubin in current}
 
 

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::compile::{Compiled, Compiler, Kernel};
 use crate::gemm::{Architecture, Pipeline, Precision, Variant, define};
+use crate::pack::blob;
 use crate::tables::deepgemm::Instance;
 use crate::toolchain::{DeepGemm, Nvcc, watch};
 use crate::{Result, headers, native, targets};
@@ -56,7 +57,7 @@ fn kernel_table(compiler: &Compiler, deepgemm: Option<&DeepGemm>) -> Result<Stri
         Some(deepgemm) => {
             let instances = crate::deepgemm::all(&targets::chosen()?);
             let sources = instances.iter().map(Instance::preamble).chain([MEGA_MOE.into()]).collect();
-            let headers = headers::table(&compiler.nvcc, deepgemm, &sources)?;
+            let headers = headers::table(compiler, deepgemm, &sources)?;
             let by_template = instances.par_chunk_by(|a, b| (a.sms, a.preamble()) == (b.sms, b.preamble()));
             let rows = by_template.map(|instances| deepgemm_rows(compiler, deepgemm, instances));
             (rows.collect::<Result<String>>()?, format!("Some({headers})"))
@@ -88,15 +89,16 @@ fn kernel_table(compiler: &Compiler, deepgemm: Option<&DeepGemm>) -> Result<Stri
 fn deepgemm_rows(compiler: &Compiler, deepgemm: &DeepGemm, instances: &[Instance]) -> Result<String> {
     let row = |(instance, compiled): (&Instance, Compiled)| {
         let Instance { architecture, precision, sms, tile_tokens, tile_columns, multicast, .. } = instance;
-        format!(
+        Ok(format!(
             "Variant::of_deepgemm(Instance {{ architecture: Architecture::{architecture:?}, \
              precision: Precision::{precision:?}, sms: {sms}, tile_tokens: {tile_tokens}, tile_columns: {tile_columns}, \
              multicast: crate::spec::tables::deepgemm::Multicast::{multicast:?}, problem: None }}, \
-             {:?}, include_bytes!({:?})),\n",
-            compiled.entry, compiled.cubin,
-        )
+             {:?}, {}),\n",
+            compiled.entry,
+            blob(&compiled.cubin)?,
+        ))
     };
-    Ok(instances.iter().zip(compiler.compile_deepgemm(deepgemm, instances)?).map(row).collect())
+    instances.iter().zip(compiler.compile_deepgemm(deepgemm, instances)?).map(row).collect()
 }
 
 fn variant_row(compiler: &Compiler, variant: &Variant) -> Result<String> {
@@ -111,10 +113,10 @@ fn variant_row(compiler: &Compiler, variant: &Variant) -> Result<String> {
         "Variant {{ family: {:?}, architecture: Architecture::{architecture:?}, \
          precision: Precision::{precision:?}, sms: {sms:?}, tile: {tile:?}, tile_tokens: {tile_tokens}, \
          tile_columns: {tile_columns}, cluster: {cluster}, threads: {threads}, stages: {stages}, \
-         shared_bytes: {shared_bytes}, largest_k: {largest_k}, entry: {:?}, cubin: include_bytes!({:?}) }},\n",
+         shared_bytes: {shared_bytes}, largest_k: {largest_k}, entry: {:?}, cubin: {} }},\n",
         format!("{family:?}").to_lowercase(),
         compiled.entry,
-        compiled.cubin,
+        blob(&compiled.cubin)?,
     ))
 }
 
@@ -127,8 +129,8 @@ fn matrix_loop_row(compiler: &Compiler, (architecture, precision): (Architecture
     })?;
     Ok(format!(
         "MatrixLoop {{ architecture: Architecture::{architecture:?}, precision: Precision::{precision:?}, \
-         entry: {entry:?}, cubin: include_bytes!({:?}) }},\n",
-        compiled.cubin,
+         entry: {entry:?}, cubin: {} }},\n",
+        blob(&compiled.cubin)?,
     ))
 }
 
@@ -136,10 +138,10 @@ fn portable_row(compiler: &Compiler, source: &str) -> Result<String> {
     let compile = |target| compiler.compile(&Kernel { source, target, defines: Vec::new() });
     let portable = compile("80")?;
     Ok(format!(
-        "Portable {{ entry: {:?}, blackwell: include_bytes!({:?}), hopper: include_bytes!({:?}), ptx: include_str!({:?}) }}",
+        "Portable {{ entry: {:?}, blackwell: {}, hopper: {}, ptx: {} }}",
         portable.entry,
-        compile(Architecture::Blackwell.target().code)?.cubin,
-        compile(Architecture::Hopper.target().code)?.cubin,
-        portable.ptx,
+        blob(&compile(Architecture::Blackwell.target().code)?.cubin)?,
+        blob(&compile(Architecture::Hopper.target().code)?.cubin)?,
+        blob(&portable.ptx)?,
     ))
 }

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
 use crate::Result;
-use crate::toolchain::{DeepGemm, Nvcc};
+use crate::compile::Compiler;
+use crate::pack::blob;
+use crate::toolchain::DeepGemm;
 
 /// Our stand-ins for what NVRTC lacks. They come first in the search.
 const STAND_INS: &str = "kernels/gemm/nvrtc";
@@ -29,9 +30,9 @@ const DISTRIBUTABLE: [&str; 11] = [
 const OPEN_SOURCE_FOLDERS: [&str; 2] = ["cuda/", "nv/"];
 
 /// A Rust expression for `built::Headers`, holding all that `sources` can include.
-pub fn table(nvcc: &Nvcc, deepgemm: &DeepGemm, sources: &BTreeSet<String>) -> Result<String> {
+pub fn table(compiler: &Compiler, deepgemm: &DeepGemm, sources: &BTreeSet<String>) -> Result<String> {
     let own = [&[fs::canonicalize(STAND_INS)?][..], &deepgemm.includes].concat();
-    let toolkit = nvcc.include_folders()?;
+    let toolkit = compiler.nvcc.include_folders()?;
     let find = |name: &str| {
         // The EULA also lists the `.hpp` that goes with each floating-point header.
         let is_allowed = DISTRIBUTABLE.contains(&name)
@@ -42,7 +43,7 @@ pub fn table(nvcc: &Nvcc, deepgemm: &DeepGemm, sources: &BTreeSet<String>) -> Re
     };
 
     let mut wanted: Vec<_> = sources.iter().flat_map(|source| includes(source)).chain(["prelude.cuh".into()]).collect();
-    let (mut found, mut hash) = (BTreeMap::<String, PathBuf>::new(), Sha256::new());
+    let (mut found, mut hash) = (BTreeMap::<String, String>::new(), Sha256::new());
     while let Some(name) = wanted.pop() {
         // Conditions are not evaluated, so many names are the host's headers, which NVRTC never reaches.
         let Some(path) = find(name.trim_start_matches("cccl/")).filter(|_| !found.contains_key(&name)) else {
@@ -50,12 +51,15 @@ pub fn table(nvcc: &Nvcc, deepgemm: &DeepGemm, sources: &BTreeSet<String>) -> Re
         };
         let text = fs::read_to_string(&path)?;
         wanted.extend(includes(&text));
-        hash.update(text);
-        found.insert(name, fs::canonicalize(path)?);
+        hash.update(&text);
+        found.insert(name, text + "\0");
     }
-    let row = |(name, path): (&String, &PathBuf)| format!("({name:?}, include_str!({path:?})),\n");
-    let rows: String = found.iter().map(row).collect();
-    Ok(format!("Headers {{ digest: {:?}, files: &[\n{rows}] }}", hex::encode(hash.finalize())))
+    let digest = hex::encode(hash.finalize());
+    let (names, texts): (Vec<_>, String) = found.into_iter().unzip();
+    // As one file they pack far smaller, and NVRTC takes them all at once.
+    let file = compiler.out.join(format!("{digest}.headers"));
+    fs::write(&file, texts)?;
+    Ok(format!("Headers {{ digest: {digest:?}, names: &{names:?}, texts: {} }}", blob(&file)?))
 }
 
 fn includes(text: &str) -> Vec<String> {

@@ -56,9 +56,28 @@ fn the_quick_sweep_is_planned_within_a_minute_on_every_gpu() {
     for gpu in ["b200", "gb200", "b300", "gb300", "h100", "h100-pcie", "h200", "h800", "h20"] {
         let plan = dry_run(&format!("--gpu {gpu}"));
         assert!(plan["expected_s"].as_f64().unwrap() < 60.0, "{gpu}: {}", plan["expected_s"]);
-        // H20's threshold is so low that its two largest row counts are left out.
-        assert_eq!(plan["points"].as_array().unwrap().len(), if gpu == "h20" { 36 } else { 42 });
+        // The two largest launches are left out. H20's threshold is so low that two whole row counts are.
+        assert_eq!(plan["points"].as_array().unwrap().len(), if gpu == "h20" { 36 } else { 40 });
     }
+}
+
+#[test]
+fn an_h100_with_every_library_is_planned_to_meet_qualifys_time_goals() {
+    let quick = dry_run("--gpu h100");
+    let kernels = Vec::from_iter(quick["kernels"].as_array().unwrap().iter().map(|kernel| &kernel["name"]));
+    assert_eq!(kernels, ["deepgemm", "native", "cublaslt"]);
+    assert!(quick["expected_s"].as_f64().unwrap() <= 50.0, "{}", quick["expected_s"]);
+
+    let plan: Value = serde_json::from_str(&rstar("qualify --dry-run --gpu h100 --json").1).unwrap();
+    assert!(plan["stages"].as_array().unwrap().iter().all(|stage| stage["expected_s"].as_f64() > Some(0.0)), "{plan}");
+    // Even two cores, at 4 s for each kernel, compile in the time that is left.
+    let compiling_s = plan["compiles"]["kernels"].as_f64().unwrap() * 4.0 / 2.0;
+    assert!(plan["expected_s"].as_f64().unwrap() + compiling_s <= 480.0, "{plan}");
+}
+
+#[test]
+fn a_dry_run_for_another_gpu_needs_none_of_its_libraries() {
+    assert_eq!(dry_run("--gpu a100")["kernels"][0]["name"], "cublaslt");
 }
 
 #[test]

@@ -11,7 +11,7 @@ const GLIBC_FILES: [&str; 7] =
 
 fn dist() -> PathBuf {
     let path = Path::new(RSTAR).with_file_name("rstar-dist");
-    assert!(path.exists(), "run the tests with `make test`, which links this binary through scripts/dist");
+    assert!(path.exists(), "run the tests with `make test`, which takes this binary out of the wheel");
     path
 }
 

@@ -27,7 +27,7 @@ jobs:
           rustup toolchain install 1.95 --profile minimal
           rustup default 1.95
       - name: Build
-        run: make dist wheel
+        run: make dist
       - name: Check both outside the checkout
         working-directory: ${{ runner.temp }}
         run: |

@@ -1,4 +1,4 @@
-// Fills device memory with seeded random words. src/device/random.rs computes the same words on the host.
+// Fills device memory with seeded random operands. src/device/random.rs computes the same words on the host.
 #include <cstdint>
 
 // SplitMix64 (Steele, Lea and Flood) at position `index`, so that any word can be computed alone.
@@ -9,18 +9,15 @@ __device__ uint64_t random_word(uint64_t key, uint64_t index) {
     return z ^ (z >> 31);
 }
 
-// Turns each E4M3 NaN (0x7f, 0xff) into the largest finite value of its sign.
-__device__ uint64_t without_e4m3_nans(uint64_t bytes) {
-    const uint64_t nans = ((bytes & 0x7f7f7f7f7f7f7f7f) + 0x0101010101010101) & 0x8080808080808080;
-    return bytes ^ (nans >> 7);
-}
-
-// `mask` and `offset` shape the random bits into a number format.
-extern "C" __global__ void fill(uint64_t* words, uint64_t count, uint64_t key, uint64_t mask, uint64_t offset,
-                                uint32_t is_e4m3) {
+// Each block of 2^block_shift words is a random block of the palette's magnitudes, with random signs.
+// The palette's length is palette_mask + 1, a power of two.
+extern "C" __global__ void fill(uint64_t* words, uint64_t count, const uint64_t* palette, uint64_t palette_mask,
+                                uint64_t key, uint64_t sign_bits, uint64_t exponent_drop, uint32_t block_shift) {
     const uint64_t stride = uint64_t{gridDim.x} * blockDim.x;
+    const uint64_t within_block = (uint64_t{1} << block_shift) - 1;
     for (uint64_t i = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
-        const uint64_t word = (random_word(key, i) & mask) + offset;
-        words[i] = is_e4m3 ? without_e4m3_nans(word) : word;
+        const uint64_t first = random_word(~key, i >> block_shift) << block_shift;
+        const uint64_t magnitudes = palette[(first | (i & within_block)) & palette_mask];
+        words[i] = (magnitudes - exponent_drop) | (random_word(key, i) & sign_bits);
     }
 }

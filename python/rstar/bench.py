@@ -27,19 +27,25 @@ class Bench:
         # By workload: whether it needs direct launches.
         self.direct: dict[str, bool] = {}
         self.is_direct = False
+        self.workload: dict[str, Any] | None = None
         self.launches: list[Launch] = []
         # Describes what is wrong with an output.
         self.judge: Callable[[object], str | None]
 
     def prepare(self, workload: dict[str, Any]) -> dict[str, object]:
+        # Making the same inputs again would leave the GPU idle between two rounds.
+        if workload != self.workload:
+            self.set_up(workload)
+        return {"layer": {"weight_copies": len(self.launches), "direct_launches": self.is_direct}}
+
+    def set_up(self, workload: dict[str, Any]) -> None:
         [(kind, work)] = workload.items()
         # This frees the last inputs before the next are made.
-        self.launches, self.judge = [], lambda _: None
+        self.workload, self.launches, self.judge = None, [], lambda _: None
         self.prepare_product(work) if kind == "Gemm" else self.prepare_layer(work)
         if repr(work) not in self.direct:
             self.direct[repr(work)] = self.timer.needs_direct_launches(self.launches[-1])
-        self.is_direct = self.direct[repr(work)]
-        return {"layer": {"weight_copies": len(self.launches), "direct_launches": self.is_direct}}
+        self.workload, self.is_direct = workload, self.direct[repr(work)]
 
     def source(self, seed: int) -> Source:
         return Source(self.timer.device, self.timer.dtype, seed)

@@ -97,6 +97,13 @@ def doctor(*, device: str | None = None, **flags: Flag) -> Json:
     return call_json("doctor", [], device=device, **flags)
 
 
-def qualify(config: File | None = None, *, device: str | None = None, out: File | None = None, **flags: Flag) -> Json:
-    """Runs the acceptance test for a GPU."""
-    return call_json("qualify", [config] if config else [], device=device, out=out, **flags)
+def qualify(
+    config: File | None = None,
+    *,
+    device: str | None = None,
+    out: File | None = None,
+    within: int | None = None,
+    **flags: Flag,
+) -> Json:
+    """Runs the acceptance test for a GPU, and ends `within` so many seconds."""
+    return call_json("qualify", [config] if config else [], device=device, out=out, within=within, **flags)

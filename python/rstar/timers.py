@@ -1,5 +1,6 @@
 """Times launches: in a CUDA graph between events, or by the host's clock on the CPU."""
 
+import collections
 import contextlib
 import itertools
 import sys
@@ -34,8 +35,11 @@ class Timer(Protocol):
     def record(self, copies: Sequence[Launch], launches: int, *, direct: bool) -> int:
         """Makes one sample out of at least `launches` launches, which take `copies` in turn. Returns their number."""
 
-    def replay(self, samples: int) -> Batch:
-        """Each sample's time by the device's timer, and that of all by the host's clock, in µs."""
+    def replay(self, samples: int, ahead: int = 0) -> Batch:
+        """Each sample's time by the device's timer, and that of all by the host's clock, in µs.
+
+        A GPU is left with `ahead` more samples in its queue, which the next call starts with.
+        """
 
 
 def open_timer(device: str, threads: int) -> Timer:
@@ -79,7 +83,7 @@ class CpuTimer:
         self.lost_us = self.elapsed_us = 0.0
         return launches
 
-    def replay(self, samples: int) -> Batch:
+    def replay(self, samples: int, ahead: int = 0) -> Batch:
         waited, stamps = run_queue_wait_us(), [now_us()]
         for _ in range(samples):
             for turn in itertools.islice(self.turns, self.launches):
@@ -103,11 +107,16 @@ class CudaTimer:
         torch.cuda.set_stream(torch.cuda.Stream())
         self.graph: torch.cuda.CUDAGraph | None = None
         self.sample: Callable[[], object]
-        self.events: list[torch.cuda.Event] = []
+        self.recorded: tuple[Sequence[Launch], int, bool] | None = None
+        # The events around each sample that is queued and not yet read.
+        self.queue: collections.deque[tuple[torch.cuda.Event, torch.cuda.Event]] = collections.deque()
+        self.last_end: torch.cuda.Event | None = None
+        # The first event since the queue was last empty, and the host's time just before it.
+        self.origin: tuple[torch.cuda.Event, float]
 
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` would also empty the allocator's cache, and the GPU would cool meanwhile."""
-        graph = torch.cuda.CUDAGraph()
+        graph, self.recorded = torch.cuda.CUDAGraph(), None
         # The last graph is never replayed again. It lives until here to hand on its memory.
         graph.capture_begin(pool=self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
         try:
@@ -155,6 +164,9 @@ class CudaTimer:
     def record(self, copies: Sequence[Launch], launches: int, *, direct: bool) -> int:
         # A graph freezes its addresses, so it must hold whole turns through the copies, or some would stay cached.
         turns = -(-launches // len(copies))
+        if self.recorded == (copies, turns, direct):
+            return turns * len(copies)
+        self.queue.clear()
 
         def sample(turns: int = turns) -> None:
             for launch in [*copies] * turns:
@@ -163,21 +175,41 @@ class CudaTimer:
         # Each copy may set itself up on its first launch at a size, which a capture would forbid or time.
         sample(1)
         self.sample = sample if direct else self.capture(sample).replay
+        self.recorded = (copies, turns, direct)
         torch.cuda.synchronize()
         return turns * len(copies)
 
-    def replay(self, samples: int) -> Batch:
-        while len(self.events) <= samples:
-            self.events.append(torch.cuda.Event(enable_timing=True))
-        events = self.events[: samples + 1]
-        torch.cuda._sleep(HOLD_CYCLES)
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def fill_queue(self, length: int) -> None:
+        if len(self.queue) >= length:
+            return
+        if not self.queue or self.queue[-1][1].query():
+            torch.cuda._sleep(HOLD_CYCLES)
         started = now_us()
-        events[0].record()
-        for event in events[1:]:
+        start = self.mark()
+        if not self.queue:
+            self.origin = (start, started)
+        while len(self.queue) < length:
             self.sample()
-            event.record()
-        # This waits for every stream, so work that escapes the events shows as a gap between the two timers.
-        torch.cuda.synchronize()
-        host_time = now_us() - started
-        times = [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-        return {"times": times, "host_time": host_time}
+            end = self.mark()
+            self.queue.append((start, end))
+            start = end
+
+    def replay(self, samples: int, ahead: int = 0) -> Batch:
+        # Direct launches may use other streams, whose work shows only in a wait for the whole GPU.
+        is_direct = self.recorded is not None and self.recorded[2]
+        self.fill_queue(samples if is_direct else samples + ahead)
+        taken = [self.queue.popleft() for _ in range(samples)]
+        (first, _), (_, last), (origin, started) = taken[0], taken[-1], self.origin
+        last.synchronize() if self.queue else torch.cuda.synchronize()
+        host_elapsed = now_us() - started
+        times = [1e3 * start.elapsed_time(end) for start, end in taken]
+        idle = max(0.0, 1e3 * (self.last_end or first).elapsed_time(last) - sum(times))
+        self.last_end = last
+        # These samples' part of the host's time. It keeps its ratio to a timer that is wrong.
+        host_time = host_elapsed * sum(times) / (1e3 * origin.elapsed_time(last))
+        return {"times": times, "host_time": host_time, "idle": idle}

@@ -47,7 +47,7 @@ class Worker:
             case "Record":
                 return self.bench.record(fields["launches"])
             case "Replay":
-                return self.bench.timer.replay(fields["samples"])
+                return self.bench.timer.replay(fields["samples"], fields["ahead"])
         raise Unusable(f"unknown request {request}; use one release of rstar for the binary and the package")
 
     def open(self, device: str | None, threads: int) -> dict[str, str]:

@@ -50,6 +50,7 @@ pub fn run(
     };
     let (gemms, links) = (only != Some(Part::Links), only != Some(Part::Gemms));
     let diagnosis = diagnose(&Scope {
+        hung: Vec::new(),
         device,
         gemms,
         links,

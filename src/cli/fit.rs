@@ -12,9 +12,10 @@ use crate::import::join::join_files;
 use crate::import::selection::Selection;
 use crate::import::{self, Content};
 use crate::measure::MeasureError;
+use crate::record::file::write_json;
 use crate::record::imported::ImportedTables;
 use crate::record::io_error;
-use crate::record::result::{RESULT_FILE, RunResult, write_result};
+use crate::record::result::{RESULT_FILE, RunResult};
 use crate::report::folder::write_report;
 use crate::report::privacy::file_name;
 use crate::report::summary;
@@ -159,7 +160,9 @@ impl FitArguments {
         printer.print(result, if self.all { summary::with_every_refusal } else { summary::document })?;
         if let Some(folder) = &self.out {
             fs::create_dir_all(folder).map_err(io_error(folder))?;
-            tell(&format!("Wrote {}", write_result(result, folder)?.display()));
+            let path = folder.join(RESULT_FILE);
+            write_json(&path, result)?;
+            tell(&format!("Wrote {}", path.display()));
             tell(&format!("Wrote {}", write_report(result, folder)?.display()));
         }
         Ok(())

@@ -9,7 +9,7 @@ use super::plan_flags::PlanFlags;
 use crate::measure::MeasureError;
 use crate::plan::balance::{Balance, Redundant};
 use crate::plan::planner::Planner;
-use crate::report::folder::write_file;
+use crate::record::file::write_file;
 use crate::report::plan::placement::{self, ServingEngine};
 use crate::spec::input::InputError;
 use crate::spec::threshold::DECODE_TOKENS;

@@ -13,11 +13,11 @@ use crate::plan::balance::Balance;
 use crate::plan::outcome::Plan;
 use crate::plan::planner::Planner;
 use crate::plan::throughput::comparison::PlanComparison;
-use crate::record::io_error;
+use crate::record::file::write_json;
 use crate::record::journal::JOURNAL_FILE;
 use crate::record::result::RESULT_FILE;
 use crate::report::document::Document;
-use crate::report::folder::{write_file, write_page};
+use crate::report::folder::write_page;
 use crate::report::plan::{self, page, serving};
 use crate::spec::input::InputError;
 
@@ -61,7 +61,7 @@ fn write(
 ) -> Result<(), MeasureError> {
     let (page, path) =
         (write_page(&page::page(planners, plans, comparison), folder, "report", false)?, folder.join("plan.json"));
-    write_file(&path, &(serde_json::to_string_pretty(record).map_err(|cause| io_error(&path)(cause.into()))? + "\n"))?;
+    write_json(&path, record)?;
     tell(&format!("Wrote {} and {}", page.display(), path.display()));
     Ok(())
 }

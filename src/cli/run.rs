@@ -7,16 +7,16 @@ use super::device_choice::takes_cpu;
 use super::exit::Exit;
 use super::output::{Printer, tell};
 use super::progress::Bar;
-use super::sweep_flags::SweepFlags;
+use super::sweep_flags::{SweepFlags, planned_gpu};
 use crate::assess::assess;
-use crate::device::cuda;
 use crate::fit::communication::compare_gpus;
 use crate::measure::job::Job;
 use crate::measure::measurement::replay;
 use crate::measure::run::DeviceRun;
 use crate::measure::{self, MeasureError, interrupt};
 use crate::record::StoreError;
-use crate::record::result::{RESULT_FILE, RunResult, write_result};
+use crate::record::file::write_json;
+use crate::record::result::{RESULT_FILE, RunResult};
 use crate::record::stored::Stored;
 use crate::report;
 use crate::report::folder::write_report;
@@ -24,8 +24,6 @@ use crate::result::BenchResult;
 use crate::spec::config::SweepScope;
 use crate::spec::hardware::DeviceChoice;
 use crate::spec::input::InputError;
-
-const DRY_RUN_GPU: &str = "b200";
 
 #[derive(clap::Args)]
 pub struct RunArguments {
@@ -84,12 +82,7 @@ pub fn run(arguments: &RunArguments, printer: Printer) -> Result<Exit, MeasureEr
             tell(&format!("error: {error}"))
         });
     }
-    request.planned_gpu = arguments.gpu.clone().or_else(|| {
-        (!is_cpu && !cuda::is_installed()).then(|| {
-            tell(&format!("No NVIDIA driver is installed, so this plans for a {DRY_RUN_GPU}; --gpu names another."));
-            DRY_RUN_GPU.into()
-        })
-    });
+    request.planned_gpu = if is_cpu { None } else { planned_gpu(arguments.gpu.clone()) };
     let preview = measure::run::preview(&request)?;
     preview.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
     printer.print(&preview, report::preview::document)?;
@@ -156,7 +149,8 @@ fn store(result: &RunResult, folder: &Path) -> Result<String, MeasureError> {
     if result.measurement.partial && holds_whole_result() {
         return Ok(format!("Kept {}, which is of a finished run", folder.join(RESULT_FILE).display()));
     }
-    let path = write_result(result, folder)?;
+    let path = folder.join(RESULT_FILE);
+    write_json(&path, result)?;
     // The result is safe by now, and a report can be drawn from it at any time.
     Ok(match write_report(&BenchResult::from(result.clone()), folder) {
         Ok(report) => format!("Wrote {} and {}", path.display(), report.display()),

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use super::output::tell;
+use crate::device::cuda;
 use crate::import::expert_load;
 use crate::measure::request::RunRequest;
 use crate::spec::catalogue::Catalogue;
@@ -12,6 +14,8 @@ use crate::spec::input::InputError;
 use crate::spec::model::{DEFAULT_MODEL, Model};
 use crate::spec::precision::Precision;
 
+const DRY_RUN_GPU: &str = "b200";
+
 #[derive(clap::Args)]
 pub struct SweepFlags {
     /// quick, standard, full, emulated, or the path of a TOML file
@@ -20,7 +24,8 @@ pub struct SweepFlags {
     /// A built-in model, or a Hugging Face config.json or its folder [default: deepseek-v4.1-flash]
     #[arg(long)]
     model: Option<String>,
-    /// fp4-fp8, fp8, fp4 or bf16, weights first [default: the first of fp4-fp8, fp8 and bf16 that the GPU has]
+    /// fp4-fp8, fp8, fp4 or bf16, weights first [default: the checkpoint's with --model, or else the first of
+    /// fp4-fp8, fp8 and bf16 that the GPU has]
     #[arg(long)]
     precision: Option<Precision>,
     /// The kernels to time: deepgemm, native and cublaslt, or megamoe, which is a whole layer [default: all that fit]
@@ -72,6 +77,7 @@ impl SweepFlags {
             sweep,
             catalogue,
             model,
+            is_model_named: self.model.is_some(),
             precision: self.precision,
             kernels: self.kernel.clone(),
             adapters: Vec::new(),
@@ -81,6 +87,16 @@ impl SweepFlags {
             job: None,
             folder: None,
             resume: false,
+            known_failures: Vec::new(),
         })
     }
+}
+
+/// The GPU of the catalogue that a dry run plans for. `None` for the one that is installed.
+pub fn planned_gpu(named: Option<String>) -> Option<String> {
+    if named.is_none() && !cuda::is_installed() {
+        tell(&format!("No NVIDIA driver is installed, so this plans for a {DRY_RUN_GPU}; --gpu names another."));
+        return Some(DRY_RUN_GPU.into());
+    }
+    named
 }

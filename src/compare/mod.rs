@@ -14,7 +14,7 @@ use statrs::statistics::Statistics;
 
 use self::circumstances::{changes, mismatches};
 use self::metric::{Track, tracks};
-use self::objections::{disturbance, failures, gap};
+use self::objections::{disturbance, failures, gap, other_method};
 use self::pairing::{Matched, Pairing, nothing_in_common, pair_up, unique};
 use self::verdict::{ChangeVerdict, Comparison, Difference, Objection, RStarChange};
 use crate::record::SCHEMA;
@@ -66,7 +66,8 @@ pub fn compare(bases: &[BenchResult], new: &BenchResult, rules: &Rules) -> Resul
     if bases.iter().any(|base| base.provenance.is_partial) {
         doubts.push("a baseline's run did not finish".into());
     }
-    let disturbances = unique(bases.iter().chain([new]).filter_map(disturbance));
+    let other_methods = bases.iter().filter_map(|base| other_method(base, new));
+    let disturbances = unique(other_methods.chain(bases.iter().chain([new]).filter_map(disturbance)));
     if !disturbances.is_empty() {
         figures.iter_mut().for_each(|figure| figure.verdict = ChangeVerdict::Inconclusive);
     }

@@ -22,6 +22,17 @@ pub fn disturbance(result: &BenchResult) -> Option<String> {
     Some(format!("in one of the results, {}", result.disturbance()?.advice()))
 }
 
+/// Times that were taken in different ways differ on an unchanged machine.
+pub fn other_method(base: &BenchResult, new: &BenchResult) -> Option<String> {
+    let (before, after) = (base.provenance.setup.as_ref()?.method, new.provenance.setup.as_ref()?.method);
+    (before != after).then(|| {
+        format!(
+            "a baseline was timed by method {before} and the new result by method {after}, which gives other times on \
+             the same machine; time both with one release of rstar"
+        )
+    })
+}
+
 /// Why `figures` do not cover all that the baselines knew of a kernel or link.
 pub fn gap(Matched { bases, new }: &Matched, figures: &[JudgedFigure], is_mismatched: bool) -> Option<String> {
     let is_fitted = |track: &Track| track.curve.is_none() || track.r_star().is_some();

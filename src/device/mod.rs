@@ -2,8 +2,13 @@
 
 pub mod cpu;
 pub mod cuda;
+mod number_format;
+mod palette;
 mod random;
 pub mod select;
+
+use std::thread;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -47,8 +52,14 @@ pub trait Device {
         Err(unplanned("no layer was prepared"))
     }
 
-    /// Takes `samples` samples of what was last recorded, back to back.
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError>;
+    /// Takes samples of what was last recorded, back to back.
+    fn replay(&mut self, replays: Replays) -> Result<Batch, DeviceError>;
+
+    /// Leaves the device idle for `time`.
+    fn rest(&mut self, time: Duration) -> Result<(), DeviceError> {
+        thread::sleep(time);
+        Ok(())
+    }
 
     /// Measures the best read and arithmetic rates, where they stand in for a datasheet.
     fn ceilings(&mut self) -> Option<Rates>;
@@ -62,12 +73,27 @@ pub struct Output {
     pub tolerance: f64,
 }
 
+/// What one batch asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Replays {
+    pub samples: u32,
+    /// A GPU is left with this many more in its queue, which the next batch starts with.
+    pub ahead: u32,
+}
+
+impl Replays {
+    /// Of both kinds together.
+    pub const MOST: u32 = 512;
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
     /// Each sample, by the device's timer.
     pub times: Vec<Micros>,
     /// All samples together, by the host's clock.
     pub host_time: Micros,
+    /// The gaps between replays since the last batch ended, by the device's timer.
+    pub idle: Option<Micros>,
     pub clock: Option<Mhz>,
     #[serde(default)]
     pub sensors: Sensors,

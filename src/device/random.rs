@@ -1,91 +1,18 @@
 //! Seeded random operands of which any element can be computed alone. `kernels/probe/fill.cu` is the device's half.
 
 use std::collections::HashSet;
-use std::sync::LazyLock;
 
-use float8::F8E4M3;
+pub use super::number_format::Format;
+use super::number_format::{E2M1_PAIRS, E4M3_VALUES};
+pub use super::palette::Distribution;
+use super::palette::{PALETTE_WORDS, palette};
 
-const E2M1_MAGNITUDES: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-static E4M3_VALUES: LazyLock<[f32; 256]> =
-    LazyLock::new(|| std::array::from_fn(|code| F8E4M3::from_bits(code as u8).to_f32()));
-/// The two values that each byte holds.
-static E2M1_PAIRS: LazyLock<[[f32; 2]; 256]> =
-    LazyLock::new(|| std::array::from_fn(|byte| [byte, byte >> 4].map(|code| Format::E2m1.decode(code as u64) as f32)));
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    /// Every FP4 code, the low nibble first.
-    E2m1,
-    /// Every finite FP8 code.
-    E4m3,
-    /// BF16 of either sign, from 2⁻³ up to 2.
-    Bf16,
-    /// Powers of two from 2⁻⁷ to 2⁻⁴, as exponent bytes.
-    ExponentScale,
-    /// f32 from 2⁻⁷ up to 2⁻³.
-    FloatScale,
-    /// f32 of either sign, from 2⁻³ up to 2.
-    Float,
-}
-
-impl Format {
-    pub fn bits(self) -> u64 {
-        match self {
-            Self::E2m1 => 4,
-            Self::E4m3 | Self::ExponentScale => 8,
-            Self::Bf16 => 16,
-            Self::FloatScale | Self::Float => 32,
-        }
-    }
-
-    pub fn bytes(self, elements: u64) -> u64 {
-        (elements * self.bits()).div_ceil(8)
-    }
-
-    /// Random bits become this format by `(bits & mask) + offset`.
-    fn mask_and_offset(self) -> (u64, u64) {
-        match self {
-            Self::E2m1 | Self::E4m3 => (u64::MAX, 0),
-            Self::Bf16 => (0x81ff_81ff_81ff_81ff, 0x3e00_3e00_3e00_3e00),
-            Self::ExponentScale => (0x0303_0303_0303_0303, 0x7878_7878_7878_7878),
-            Self::FloatScale => (0x01ff_ffff_01ff_ffff, 0x3c00_0000_3c00_0000),
-            Self::Float => (0x81ff_ffff_81ff_ffff, 0x3e00_0000_3e00_0000),
-        }
-    }
-
-    /// The lowest exponent bit of each value in a word. FP4 and FP8 values use every code, and so cannot be scaled.
-    fn exponent_units(self) -> u64 {
-        match self {
-            Self::E2m1 | Self::E4m3 => 0,
-            Self::Bf16 => 0x0080_0080_0080_0080,
-            Self::ExponentScale => 0x0101_0101_0101_0101,
-            Self::FloatScale | Self::Float => 0x0080_0000_0080_0000,
-        }
-    }
-
-    /// The values that `bytes` hold.
-    pub fn values_of(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
-        (0..bytes.len() * 8).step_by(self.bits() as usize).map(move |bit| {
-            let own = bytes[bit / 8..].iter().take(self.bytes(1) as usize);
-            self.decode(own.rev().fold(0, |code, &byte| code << 8 | u64::from(byte)) >> (bit % 8))
-        })
-    }
-
-    fn decode(self, code: u64) -> f64 {
-        match self {
-            Self::E2m1 => E2M1_MAGNITUDES[code as usize & 7] * if code & 8 == 0 { 1.0 } else { -1.0 },
-            Self::E4m3 => E4M3_VALUES[code as usize & 0xff].into(),
-            Self::Bf16 => f32::from_bits((code as u32) << 16).into(),
-            Self::ExponentScale => f32::from_bits((code as u32 & 0xff) << 23).into(),
-            Self::FloatScale | Self::Float => f32::from_bits(code as u32).into(),
-        }
-    }
-}
-
+/// Blocks of a palette in a random order, with a random sign for each value.
 #[derive(Clone, Copy, Debug)]
 pub struct Stream {
     pub key: u64,
     pub format: Format,
+    pub distribution: Distribution,
     halvings: u32,
 }
 
@@ -99,7 +26,11 @@ fn split_mix(key: u64, index: u64) -> u64 {
 impl Stream {
     /// `number` tells the streams of one seed apart.
     pub fn new(seed: u64, number: u64, format: Format) -> Self {
-        Self { key: split_mix(seed, number), format, halvings: 0 }
+        Self { key: split_mix(seed, number), format, distribution: Distribution::FloatRows, halvings: 0 }
+    }
+
+    pub fn drawn_from(self, distribution: Distribution) -> Self {
+        Self { distribution, ..self }
     }
 
     /// Each value over 2 to the power of `halvings`, in a format with an exponent to spare.
@@ -107,10 +38,18 @@ impl Stream {
         Self { halvings, ..self }
     }
 
-    /// Random bits become this stream's values by `(bits & mask) + offset`.
-    pub fn mask_and_offset(self) -> (u64, u64) {
-        let (mask, offset) = self.format.mask_and_offset();
-        (mask, offset - u64::from(self.halvings) * self.format.exponent_units())
+    pub fn palette(self) -> &'static [u64] {
+        palette(self.format, self.distribution)
+    }
+
+    /// The base-2 logarithm of the words that are taken from the palette together: those that share a scale.
+    pub fn block_shift(self) -> u32 {
+        self.format.largest().map_or(0, |_| (self.format.bytes(self.distribution.block_len()) / 8).ilog2())
+    }
+
+    /// What is subtracted from each word to halve its values.
+    pub fn exponent_drop(self) -> u64 {
+        u64::from(self.halvings) * self.format.exponent_units()
     }
 
     /// `len` bytes from `offset`, as they lie in memory.
@@ -120,13 +59,10 @@ impl Stream {
     }
 
     pub fn word(self, index: u64) -> u64 {
-        let (mask, offset) = self.mask_and_offset();
-        let word = (split_mix(self.key, index) & mask) + offset;
-        if self.format != Format::E4m3 {
-            return word;
-        }
-        let nans = ((word & 0x7f7f_7f7f_7f7f_7f7f) + 0x0101_0101_0101_0101) & 0x8080_8080_8080_8080;
-        word ^ (nans >> 7)
+        let shift = self.block_shift();
+        let first = split_mix(!self.key, index >> shift) << shift;
+        let magnitudes = self.palette()[(first | index & ((1 << shift) - 1)) as usize % PALETTE_WORDS];
+        (magnitudes - self.exponent_drop()) | (split_mix(self.key, index) & self.format.sign_bits())
     }
 
     pub fn value(self, element: u64) -> f64 {
@@ -159,27 +95,82 @@ impl Stream {
     }
 }
 
-/// Whether a few KiB of operands use most byte values. Zeros and small integers draw less power, and run faster.
+/// Whether a few KiB of operands use many byte values. Zeros and small integers draw less power, and run faster.
 pub fn is_varied(bytes: &[u8]) -> bool {
-    bytes.iter().collect::<HashSet<_>>().len() >= 224
+    bytes.iter().collect::<HashSet<_>>().len() >= 64
 }
 
 #[cfg(test)]
 mod tests {
+    use float8::F8E4M3;
+    use statrs::statistics::Statistics;
+
+    use super::Distribution::*;
     use super::*;
 
-    fn range(format: Format) -> (f64, f64) {
-        let values = Stream::new(1, 0, format).values(0, 100_000).inspect(|value| assert!(value.is_finite()));
-        values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)))
+    fn values(format: Format, distribution: Distribution) -> Vec<f64> {
+        Stream::new(1, 0, format).drawn_from(distribution).values(0, 1 << 18).collect()
+    }
+
+    fn range(values: &[f64]) -> (f64, f64) {
+        assert!(values.iter().all(|value| value.is_finite()));
+        (values.min(), values.max())
     }
 
     #[test]
     fn values_are_finite_and_span_their_format() {
-        assert_eq!(range(Format::E2m1), (-6.0, 6.0));
-        assert_eq!(range(Format::E4m3), (-448.0, 448.0));
-        assert_eq!(range(Format::ExponentScale), (1.0 / 128.0, 1.0 / 16.0));
-        let (low, high) = range(Format::FloatScale);
-        assert!((1.0 / 128.0..0.008).contains(&low) && (0.124..0.125).contains(&high));
+        for distribution in [FloatRows, Exponent32, Uniform] {
+            assert_eq!(range(&values(Format::E2m1, distribution)), (-6.0, 6.0));
+            assert_eq!(range(&values(Format::E4m3, distribution)), (-448.0, 448.0));
+        }
+        assert_eq!(range(&values(Format::ExponentScale, FloatRows)), (1.0 / 128.0, 1.0 / 16.0));
+        let (low, high) = range(&values(Format::FloatScale, FloatRows));
+        assert!((1.0 / 128.0..0.008).contains(&low) && (0.124..=0.125).contains(&high));
+    }
+
+    #[test]
+    fn every_format_holds_gaussians() {
+        // A unit Gaussian's largest of 128 is about 2.7, and of 128 × 128 about 4.1. Powers of two round up.
+        for (format, distribution, deviation) in [
+            (Format::E4m3, FloatRows, 448.0 / 2.7),
+            (Format::E4m3, FloatSquares, 448.0 / 4.1),
+            (Format::E4m3, Exponent128, 128.0),
+            (Format::E4m3, Exponent32, 136.0),
+            (Format::E2m1, Exponent32, 2.0),
+            (Format::Bf16, FloatRows, 1.0),
+            (Format::Float, FloatRows, 1.0),
+        ] {
+            let values = values(format, distribution);
+            let moment = |power| values.iter().map(|value| value.powi(power)).mean();
+            let (found, kurtosis) = (moment(2).sqrt(), moment(4) / moment(2).powi(2));
+            let case = format!("{format:?} {distribution:?}: {found} {kurtosis}");
+            assert!((found / deviation - 1.0).abs() < 0.05 && moment(1).abs() < 0.01 * found, "{case}");
+            assert!((kurtosis - 3.0).abs() < 0.35, "{case}");
+        }
+    }
+
+    #[test]
+    fn each_block_reaches_the_top_of_its_format_as_its_scale_demands() {
+        for (format, distribution, least) in
+            [(Format::E4m3, FloatRows, 448.0), (Format::E4m3, Exponent128, 224.0), (Format::E2m1, Exponent32, 3.0)]
+        {
+            let values = values(format, distribution);
+            let mut blocks = values.chunks(distribution.block_len() as usize);
+            assert!(blocks.all(|block| block.iter().any(|value| value.abs() >= least)), "{distribution:?}");
+        }
+    }
+
+    /// Hopper aligns each 32 products to the largest, and keeps 13 bits below it.
+    #[test]
+    fn hoppers_accumulator_loses_few_gaussian_products_and_half_of_the_uniform_ones() {
+        let lost_share = |tokens, weights| {
+            let factors = Stream::new(1, 1, Format::E4m3).drawn_from(weights).values(0, 1 << 18);
+            let products = values(Format::E4m3, tokens).into_iter().zip(factors).map(|(a, b)| (a * b).abs());
+            let products = Vec::from_iter(products);
+            let lost = |step: &[f64]| step.iter().filter(|&&product| product < step.max() / 8192.0).count();
+            products.chunks(32).map(lost).sum::<usize>() as f64 / products.len() as f64
+        };
+        assert!(lost_share(FloatRows, FloatSquares) < 0.005 && lost_share(Uniform, Uniform) > 0.45);
     }
 
     #[test]

@@ -47,8 +47,9 @@ fn checked_links(communication: &Communication) -> impl Iterator<Item = (LinkKer
                 .push((volume.bytes_out as f64, *time_us));
         }
     }
-    lines.into_iter().filter_map(|((hot, gpus, op, kernel), transfers)| {
-        Some((kernel, link_op(op, hot), gpus, CheckedLink::of(&transfers)?))
+    lines.into_iter().map(|((hot, gpus, op, kernel), transfers)| {
+        let checked = CheckedLink::of(&transfers).unwrap_or_else(|| CheckedLink::without_line(&transfers));
+        (kernel, link_op(op, hot), gpus, checked)
     })
 }
 

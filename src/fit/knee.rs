@@ -43,7 +43,7 @@ impl Curve {
                 ![Reason::NoPlateau, Reason::FasterThanPeak, Reason::PoorFit].iter().any(|own| reasons.contains(own));
             let lower_bound =
                 (has_plateau && reasons.contains(&Reason::KneeNotReached)).then(|| lower_bound(&timings, &model));
-            return Err(Refusal { reasons, upper_bound, lower_bound, furthest: strays });
+            return Err(Refusal { reasons, upper_bound, lower_bound, furthest: strays, finding: None });
         }
         let spread = half_width(&timings, &model).exp();
         if spread > WIDEST_INTERVAL || spread.is_nan() {

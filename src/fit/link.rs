@@ -20,6 +20,20 @@ pub struct CheckedLink {
 }
 
 impl CheckedLink {
+    /// For transfers that [`LinkFit::of`] gives no line for: the cause, and the bound that they allow.
+    pub fn without_line(transfers: &[(f64, Micros)]) -> Self {
+        let sizes = median_by_size(transfers.into());
+        let cause = match &sizes[..] {
+            [(_, first), .., (_, last)] if sizes.len() >= FEWEST_SIZES => {
+                format!("its time only goes from {first} to {last}, so the fixed cost hides its rate")
+            }
+            _ => format!("it was timed at fewer than {FEWEST_SIZES} sizes"),
+        };
+        let best = sizes.iter().map(|&(bytes, time)| Gbps::of(bytes, time)).fold(Gbps(0.0), Gbps::max);
+        let note = format!("refused, since {cause}. It carries at least {best}; add larger sizes to `links.tokens`");
+        Self { fit: None, note: Some(note) }
+    }
+
     /// Sets a few stray sizes aside, and refuses a line that the rest do not follow. `None` as for [`LinkFit::of`].
     pub fn of(transfers: &[(f64, Micros)]) -> Option<Self> {
         let whole = LinkFit::of(transfers)?;

@@ -9,6 +9,7 @@ pub mod interval;
 mod knee;
 pub mod layers;
 pub mod link;
+mod misfit;
 mod native_speed;
 mod notes;
 mod refusal;

@@ -8,6 +8,7 @@ use super::curve::{Curve, Timing};
 use super::entry::{Subject, entry};
 use super::interval::repeatability;
 use super::layers::{LayerLine, layer_lines};
+use super::misfit::explain;
 use super::native_speed::native_speed;
 use super::series::{BEST, SeriesPoints, curve, lines, peak, timings_by_round};
 use super::slowdown::slowdowns;
@@ -77,9 +78,9 @@ fn headline(lines: &[SeriesPoints], fits: &[Fit]) -> Option<usize> {
 
 fn fit_line(run: &Measurement, line: &SeriesPoints, ceilings: ProbeCeilings) -> Fit {
     let curve = curve(run, line, |point| Some(point.time_us));
-    let outcome = fit_unless_disturbed(run, &curve, run.timers_disagree());
-    let fit =
-        measured_entry(run, (line.name, line.series, TimingScope::Gemm), &curve, outcome, &timings_by_round(run, line));
+    let rounds = timings_by_round(run, line);
+    let outcome = fit_unless_disturbed(run, &curve, &rounds, run.timers_disagree());
+    let fit = measured_entry(run, (line.name, line.series, TimingScope::Gemm), &curve, outcome, &rounds);
     // The probes ran in the first regime, and say nothing about another.
     let was_probed = line.series.regime == run.setup.regimes()[0];
     Fit { gap: gap(&run.setup, &curve, &fit, ceilings).filter(|_| was_probed), ..fit }
@@ -87,8 +88,9 @@ fn fit_line(run: &Measurement, line: &SeriesPoints, ceilings: ProbeCeilings) -> 
 
 fn fit_layers(run: &Measurement, line: &LayerLine) -> Fit {
     let curve = line.curve(run, |point| Some(point.time_us));
-    let outcome = fit_unless_disturbed(run, &curve, run.layer_timers_disagree(&line.points));
-    measured_entry(run, (&line.kernel.name, line.series, line.scope), &curve, outcome, &line.timings_by_round(run))
+    let rounds = line.timings_by_round(run);
+    let outcome = fit_unless_disturbed(run, &curve, &rounds, run.layer_timers_disagree(&line.points));
+    measured_entry(run, (&line.kernel.name, line.series, line.scope), &curve, outcome, &rounds)
 }
 
 /// With the figures that take rounds and the device's clocks.
@@ -116,11 +118,17 @@ fn measured_entry(
     }
 }
 
-fn fit_unless_disturbed(run: &Measurement, curve: &Curve, timers_disagree: bool) -> Result<Knee, Refusal> {
-    let outcome = curve.fit();
+fn fit_unless_disturbed(
+    run: &Measurement,
+    curve: &Curve,
+    rounds: &[Vec<Timing>],
+    timers_disagree: bool,
+) -> Result<Knee, Refusal> {
+    let outcome = curve.fit().map_err(|refusal| explain(curve, rounds, refusal));
     // Medians often hide a busy host, so it refuses no fit by itself. It is named where it may be why one was refused.
     let may_be_load = |reason: &Reason| !matches!(reason, Reason::WeightsFitL2 | Reason::TooFewPoints);
-    let blames_host = outcome.as_ref().is_err_and(|refusal| refusal.reasons.iter().any(may_be_load));
+    let blames_host =
+        outcome.as_ref().is_err_and(|refusal| refusal.finding.is_none() && refusal.reasons.iter().any(may_be_load));
     let disturbances = [
         (Reason::GpuShared, !run.tenants.is_empty()),
         (Reason::TimerMismatch, timers_disagree),
@@ -131,5 +139,5 @@ fn fit_unless_disturbed(run: &Measurement, curve: &Curve, timers_disagree: bool)
         return outcome;
     }
     reasons.extend(outcome.err().into_iter().flat_map(|refusal| refusal.reasons));
-    Err(Refusal { reasons, upper_bound: None, lower_bound: None, furthest: Vec::new() })
+    Err(Refusal { reasons, upper_bound: None, lower_bound: None, furthest: Vec::new(), finding: None })
 }

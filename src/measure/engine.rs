@@ -3,17 +3,19 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::failures::foregone;
 use super::group::Group;
+use super::heating::heat;
 use super::process::Setback;
 use super::protocol::{Ceilings, Verify};
-use super::sampler::{heat, launch_time, median, sample};
+use super::sampler::{Recording, launch_time, median, sample};
 use super::schedule::{Action, Schedule, Step};
 use super::suite::Suite;
 use super::supervisor::Supervisor;
-use super::{MeasureError, Notes, Progress, interrupt};
+use super::{MeasureError, Notes, Progress, interrupt, settling};
 use crate::device::DeviceError;
 use crate::device::cuda::jit::{CompileJob, compile_all};
-use crate::record::case::Case;
+use crate::record::case::{Case, LINKS};
 use crate::record::entry::{Entry, Visit};
 use crate::record::journal::Journal;
 use crate::record::result::{Failure, FailureKind};
@@ -27,6 +29,8 @@ pub struct Engine<'a> {
     pub progress: &'a mut dyn Progress,
     /// The ranks of a job cannot start again after a fault, since their launcher ends them all when one fails.
     pub is_job: bool,
+    /// What failed in earlier runs on this GPU, and is not tried again.
+    pub known_failures: &'a [Failure],
 }
 
 impl Engine<'_> {
@@ -38,6 +42,9 @@ impl Engine<'_> {
             schedule.failed.extend(faulted.clone());
             let stages = schedule.remaining();
             let Some(steps) = stages.first() else { return Ok(()) };
+            if self.record_foregone(steps)? {
+                continue;
+            }
             let mut left = schedule.time_left();
             for step in steps {
                 self.progress.starting(&step.phase, left);
@@ -45,9 +52,15 @@ impl Engine<'_> {
                 let case = match &step.action {
                     Action::Trial { case, .. } | Action::Heat { case, .. } | Action::Visit { case, .. } => case,
                     Action::Rest => {
-                        interrupt::sleep(step.pace.settle.duration())?;
+                        let rested = supervisor.attempt(|group| group.rest(step.pace.settle));
+                        rested.map_err(|setback| setback.while_doing("resting"))?;
                         continue;
                     }
+                    Action::Review { heated, cases } if settling::is_unsettled(&self.journal.entries, heated) => {
+                        self.journal.append(Entry::Unsettled { cases: cases.clone() })?;
+                        break;
+                    }
+                    Action::Review { .. } => continue,
                     &Action::Ceilings { round } => {
                         self.measure_ceilings(supervisor, round)?;
                         continue;
@@ -64,6 +77,28 @@ impl Engine<'_> {
                 }
             }
         }
+    }
+
+    /// Takes out each variant that `steps` would try in vain, and returns whether there was one.
+    fn record_foregone(&mut self, steps: &[Step]) -> Result<bool, MeasureError> {
+        let failure = |entry: &Entry| if let Entry::Failure(failure) = entry { Some(failure.clone()) } else { None };
+        let known = Vec::from_iter(self.journal.entries.iter().filter_map(failure).chain(self.known_failures.to_vec()));
+        if known.is_empty() {
+            return Ok(false);
+        }
+        // A variant that has been visited keeps its points.
+        let visits = self.journal.entries.iter().filter_map(Entry::visit);
+        let visited = BTreeSet::from_iter(visits.map(|visit| visit.case.variant()));
+        let tried = steps.iter().filter_map(|step| match &step.action {
+            Action::Trial { case, .. } | Action::Visit { case, .. } => Some(case.variant()),
+            _ => None,
+        });
+        // The links have kernels of their own, whatever their names.
+        let tried = BTreeSet::from_iter(tried.filter(|(_, tile)| tile != LINKS));
+        let failures = tried.difference(&visited).filter_map(|(kernel, tile)| foregone(known.iter(), kernel, tile));
+        let failures = Vec::from_iter(failures);
+        failures.iter().try_for_each(|failure| self.record_failure(failure.clone()))?;
+        Ok(!failures.is_empty())
     }
 
     pub fn measure_ceilings(&mut self, supervisor: &mut Supervisor, round: u32) -> Result<(), MeasureError> {
@@ -150,11 +185,11 @@ fn carry_out(
             Some(Entry::Trial { case, round, time_us: median(&sample(group, launch, *pace)?.times_us), check_us: None })
         }
         Action::Heat { is_heavy, .. } => {
-            heat(group, launch, *pace)?.filter(|_| is_heavy).map(|heating| Entry::Heat { case, heating })
+            heat(group, launch, *pace, is_heavy)?.filter(|_| is_heavy).map(|heating| Entry::Heat { case, heating })
         }
         Action::Visit { regime, round, .. } => {
             Some(Entry::Visit(Visit { case, size, regime, round, at_s, samples: sample(group, launch, *pace)? }))
         }
-        Action::Rest | Action::Ceilings { .. } => None,
+        Action::Rest | Action::Review { .. } | Action::Ceilings { .. } => None,
     })
 }

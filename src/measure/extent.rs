@@ -22,12 +22,15 @@ pub fn expert_counts(setup: &Setup) -> BTreeSet<u32> {
     counts
 }
 
-/// The config's rows per expert, without those that lie needlessly far past the threshold of `precision`.
-pub fn swept_rows(setup: &Setup, precision: Precision) -> Vec<u32> {
+/// The config's rows per expert, without those that lie needlessly far past the threshold of `precision`, or that
+/// make a launch of `experts` experts needlessly large.
+pub fn swept_rows(setup: &Setup, precision: Precision, experts: u32) -> Vec<u32> {
     let config = &setup.config;
     let limit =
         config.most_thresholds.zip(setup.peak_at(precision)).map(|(times, peak)| times * peak.threshold(precision));
-    let is_needed = |&rows: &u32| rows == config.rows[0] || limit.is_none_or(|limit| f64::from(rows) <= limit);
+    let is_in_range = |rows: u32| limit.is_none_or(|limit| f64::from(rows) <= limit);
+    let fits_launch = |rows: u32| config.most_launch_rows.is_none_or(|most| rows <= most / experts);
+    let is_needed = |&rows: &u32| rows == config.rows[0] || (is_in_range(rows) && fits_launch(rows));
     config.rows.iter().copied().filter(is_needed).collect()
 }
 

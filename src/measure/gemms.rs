@@ -16,8 +16,9 @@ use crate::spec::routing::Routing;
 use crate::spec::units::Micros;
 use crate::spec::workload::Probe;
 
-/// Only foretells the time of a sweep.
-const USUAL_EFFICIENCY: f64 = 0.6;
+/// The shares of the peaks that a kernel reaches. They only foretell the time of a sweep.
+const USUAL_READ_SHARE: f64 = 0.9;
+const USUAL_ARITHMETIC_SHARE: f64 = 0.65;
 
 impl Grid {
     /// Each kernel's series, with each of its points.
@@ -90,8 +91,11 @@ impl Suite for Grid {
         let Case::Gemm(case) = case else { return (Micros::from_millis(self.setup.config.sample_ms), 1) };
         let (work, experts) = (self.work(case), f64::from(case.point.experts));
         let (weights, rows) = (work.shape.weights() as f64 * experts, work.padded_rows() as f64 / experts);
-        let launch = self.setup.guessed_peak(self.setup.precision).roofline(self.setup.precision, weights, rows)
-            * USUAL_EFFICIENCY.recip();
+        let peak = self.setup.guessed_peak(self.setup.precision);
+        let read = peak.tbps.time_for(weights * self.setup.precision.bytes_per_weight()).0 / USUAL_READ_SHARE;
+        let arithmetic = peak.tflops.time_for(2.0 * weights * rows).0 / USUAL_ARITHMETIC_SHARE;
+        // A real knee is rounded, which spreads the loads over several bands.
+        let launch = Micros(read.hypot(arithmetic));
         // A GPU's sample holds whole turns through the copies.
         (launch, if self.needs_ceilings() { 1 } else { work.copies })
     }

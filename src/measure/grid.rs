@@ -63,7 +63,7 @@ impl Grid {
         let config = &setup.config;
         let mut points = Vec::new();
         for experts in expert_counts(&setup) {
-            for rows in swept_rows(&setup, setup.precision) {
+            for rows in swept_rows(&setup, setup.precision, experts) {
                 let real = load.iter().filter(|_| config.uneven.covers(rows));
                 let real = real.filter_map(|load| Routing::of_load(load, experts, rows));
                 let routings = config.uneven.routings_at(rows).chain(real).chain([Routing::Even]);
@@ -149,7 +149,7 @@ impl Grid {
     }
 
     pub fn workspace(&self) -> Workspace {
-        self.workspace_for(&self.points)
+        Workspace { uniform_operands: self.setup.config.uniform_operands, ..self.workspace_for(&self.points) }
     }
 
     fn workspace_for(&self, points: &[GridPoint]) -> Workspace {

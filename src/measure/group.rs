@@ -11,10 +11,11 @@ use serde::de::DeserializeOwned;
 
 use super::bootstrap::Bootstrap;
 use super::deadline::{Deadline, Deadlines};
+use super::interrupt;
 use super::process::{Setback, Worker};
-use super::protocol::{Call, Prepare, ReadSensors, Record, Replay, Verify, Workload};
+use super::protocol::{Call, Prepare, ReadSensors, Record, Replay, Rest, Verify, Workload};
 use super::sampler::Recording;
-use crate::device::{Batch, DeviceError};
+use crate::device::{Batch, DeviceError, Replays};
 use crate::record::case::Size;
 use crate::record::result::FailureKind;
 use crate::spec::hardware::Sensors;
@@ -169,8 +170,8 @@ impl Recording for Group {
         self.require(recorded >= launches, "`Record` must give at least the launches asked for").map(|()| recorded)
     }
 
-    fn replay(&mut self, samples: u32) -> Result<Batch, Setback> {
-        let batches = self.ask(Replay { samples }, self.deadlines.step)?;
+    fn replay(&mut self, Replays { samples, ahead }: Replays) -> Result<Batch, Setback> {
+        let batches = self.ask(Replay { samples, ahead }, self.deadlines.step)?;
         let batch = batches.into_iter().filter(|batch| !batch.times.is_empty()).reduce(slowest).unwrap_or_default();
         // Nothing can be timed in less than a nanosecond.
         let is_timed = batch.times.iter().chain([&batch.host_time]).all(|time| time.0 >= 1e-3);
@@ -179,12 +180,20 @@ impl Recording for Group {
         let Some(sensors) = self.read_sensors() else { return Ok(batch) };
         Ok(Batch { clock: batch.clock.or(sensors.nvml_clock_mhz), sensors, ..batch })
     }
+
+    fn rest(&mut self, time: Micros) -> Result<(), Setback> {
+        if self.is_adapter {
+            return Ok(interrupt::sleep(time.duration())?);
+        }
+        self.ask(Rest { time: time.duration() }, time.duration() + self.deadlines.step).map(drop)
+    }
 }
 
 /// A group is as slow as its slowest rank, and throttled if any rank is.
 fn slowest(mut all: Batch, rank: Batch) -> Batch {
     all.times.iter_mut().zip(rank.times).for_each(|(time, other)| *time = Micros::max(*time, other));
     all.host_time = all.host_time.max(rank.host_time);
+    all.idle = all.idle.into_iter().chain(rank.idle).reduce(Micros::max);
     all.clock = all.clock.into_iter().chain(rank.clock).map(|clock| clock.0).reduce(f64::min).map(Mhz);
     all.sensors.throttle_reasons.extend(rank.sensors.throttle_reasons);
     all

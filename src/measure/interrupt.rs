@@ -1,8 +1,8 @@
-//! Lets a run that is told to stop first write what it has.
+//! Lets a run that is told to stop, or is out of time, first write what it has.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,15 @@ pub const LATENCY: Duration = Duration::from_millis(50);
 
 /// The last signal received, or 0.
 static RECEIVED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+static END: OnceLock<Instant> = OnceLock::new();
+/// Stands for the signal in the error of a wait that was cut off by [`stop_at`].
+pub const TIME_LIMIT: &str = "the time limit of --within";
+
+/// From `end` on, every wait for a worker fails.
+pub fn stop_at(end: Instant) {
+    END.get_or_init(|| end);
+}
 
 /// From now on, Ctrl-C and SIGTERM make every wait for a worker fail. If a handler cannot be set, its signal still
 /// ends the process, and the journal keeps the points.
@@ -32,6 +41,12 @@ fn received() -> Option<c_int> {
 }
 
 pub fn check() -> Result<(), DeviceError> {
+    check_signals()?;
+    let is_late = END.get().is_some_and(|end| *end <= Instant::now());
+    if is_late { Err(DeviceError::Interrupted(TIME_LIMIT.into())) } else { Ok(()) }
+}
+
+pub fn check_signals() -> Result<(), DeviceError> {
     let name = |signal| low_level::signal_name(signal).unwrap_or("a signal");
     received().map_or(Ok(()), |signal| Err(DeviceError::Interrupted(name(signal).into())))
 }

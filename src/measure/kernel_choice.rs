@@ -1,5 +1,7 @@
 //! Which built-in kernels a run times, as GEMMs and as whole layers, from what was asked and what the device offers.
 
+use std::collections::BTreeSet;
+
 use super::MeasureError;
 use super::layers::kernels::{self, is_fused};
 use crate::device::select;
@@ -14,7 +16,8 @@ pub struct KernelQuery<'a> {
     pub device: &'a Hardware,
     pub model: &'a Model,
     pub sweep: &'a Sweep,
-    /// `None` for the device's default.
+    pub is_model_named: bool,
+    /// `None` for that of a named model's checkpoint, or else the device's default.
     pub precision: Option<Precision>,
     /// Empty for all that fit.
     pub names: &'a [String],
@@ -33,7 +36,11 @@ impl KernelQuery<'_> {
         let Self { device, sweep, names, .. } = *self;
         let offered = select::kernels(device, sweep.jit)?;
         let first = offered.iter().find(|kernel| self.wants(&kernel.name)).or(offered.first());
-        let precision = self.precision.or(first.map(|kernel| kernel.precision));
+        let asked = match self.precision {
+            None if self.is_model_named && first.is_some() => self.checkpoint_precision(&offered)?,
+            given => given,
+        };
+        let precision = asked.or(first.map(|kernel| kernel.precision));
         let is_chosen = |kernel: &&Kernel| self.wants(&kernel.name) && Some(kernel.precision) == precision;
         let mut choice =
             KernelChoice { gemms: offered.iter().filter(is_chosen).cloned().collect(), ..Default::default() };
@@ -51,6 +58,34 @@ impl KernelQuery<'_> {
             return Err(InputError(cause).into());
         }
         Ok(choice)
+    }
+
+    /// Another precision would give an r* that is off by a factor of 2 or more, so none stands in for it.
+    fn checkpoint_precision(&self, offered: &[Kernel]) -> Result<Option<Precision>, InputError> {
+        let Model { name, precision, foreign_format, .. } = self.model;
+        let is_wanted = |kernel: &&Kernel| self.wants(&kernel.name) || self.names.iter().any(|name| is_fused(name));
+        let available = BTreeSet::from_iter(offered.iter().filter(is_wanted).map(|kernel| kernel.precision));
+        let format = match (foreign_format, precision) {
+            // The kernels' names are wrong, which is said later.
+            _ if available.is_empty() => return Ok(*precision),
+            (None, Some(own)) if available.contains(own) => return Ok(Some(*own)),
+            (Some(foreign), _) => format!("the experts of {name} are in {foreign}"),
+            (None, Some(own)) => format!("the experts of {name} are in {own}"),
+            // Such a config gives only a shape.
+            (None, None) => return Ok(None),
+        };
+        let kernels = if self.names.is_empty() { "rstar".into() } else { self.names.join(" and ") };
+        let available = Vec::from_iter(available.iter().map(ToString::to_string)).join(" or ");
+        let fixes = [
+            "to time the checkpoint as it is served, pass that kernel with --adapter".to_owned(),
+            format!("to time its shape in another precision, which has another r*, pass --precision {available}"),
+        ];
+        let absent = precision.map(|own| select::absent_kernels(self.device, Some(own), self.sweep.jit));
+        let lines = Vec::from_iter(fixes.into_iter().chain(absent.into_iter().flatten())).join("\n  ");
+        Err(InputError(format!(
+            "{format}, and on {} {kernels} can time only {available}:\n  {lines}",
+            self.device.name
+        )))
     }
 
     fn wants(&self, kernel: &str) -> bool {

@@ -47,7 +47,8 @@ fn measure_ceilings(engine: &mut Engine, setup: &Setup, id: DeviceId) -> Result<
     let (config, shape) = (&setup.config, GemmShape { n: 1024, k: 1024 });
     let experts = rotated_copies(setup, 4.0 * shape.weights() as f64).into();
     let pools = vec![WeightPool { shape, experts, distinct_experts: 1 }];
-    let workspace = Workspace { precision: Precision::F32, seed: config.seed, pools, rows: 1, inputs: 1, outputs: 1 };
+    let workspace =
+        Workspace { pools, rows: 1, inputs: 1, outputs: 1, ..Workspace::holding(Precision::F32, config.seed, []) };
     let mut supervisor = Supervisor::of_device(id, workspace, config.into(), None);
     let done = engine.journal.entries.iter().filter(|entry| matches!(entry, Entry::Ceilings { .. })).count() as u32;
     (done..config.rounds).try_for_each(|round| engine.measure_ceilings(&mut supervisor, round))

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
-use statrs::statistics::{Data, Median};
+use statrs::statistics::{Data, Median, Statistics};
 
 use super::grid::Grid;
 use super::sampler::median;
 use super::schedule::Schedule;
+use super::settling;
 use crate::record::case::{Case, GemmCase, Size};
 use crate::record::communication::LinkPoint;
 use crate::record::entry::{Entry, Visit};
@@ -27,11 +28,15 @@ pub struct Visits<'a> {
 }
 
 impl<'a> Visits<'a> {
-    /// Visits to a variant that failed later do not count.
+    /// Visits to a variant that failed later do not count, nor those that were made again.
     pub fn of(grid: &'a Grid, journal: &'a [Entry]) -> Self {
         let (schedule, mut by_case) = (Schedule::new(grid, journal), BTreeMap::<_, Vec<_>>::new());
         for visit in journal.iter().filter_map(Entry::visit).filter(|visit| schedule.can_run(&visit.case)) {
-            by_case.entry((&visit.case, visit.regime)).or_default().push(visit);
+            let visits: &mut Vec<&Visit> = by_case.entry((&visit.case, visit.regime)).or_default();
+            match visits.iter_mut().find(|earlier| earlier.round == visit.round) {
+                Some(unsettled) => *unsettled = visit,
+                None => visits.push(visit),
+            }
         }
         Self { grid, journal, schedule, by_case }
     }
@@ -53,6 +58,7 @@ impl<'a> Visits<'a> {
                 ep: self.grid.setup.model.experts.div_ceil(point.experts),
                 rows_per_expert: point.rows,
                 time_us: gemms.iter().map(|gemm| gemm.time_us).sum(),
+                busy_share: busy_share(gemms.iter().flat_map(|gemm| &gemm.rounds)),
                 gemms,
             })
         });
@@ -127,6 +133,7 @@ impl<'a> Visits<'a> {
                 weight_copies,
                 rotated_bytes: Bytes((f64::from(weight_copies) * f64::from(case.experts) * expert_bytes) as u64),
                 direct_launches,
+                busy_share: busy_share(&rounds(visits)),
                 rounds: rounds(visits),
             })
         };
@@ -135,15 +142,7 @@ impl<'a> Visits<'a> {
 
     /// For each band of heavy cases, the clock that its heaviest case settled to and the one it was sampled at.
     pub fn settled_bands(&self) -> Vec<SettledBand> {
-        let band = |entry: &Entry| {
-            let Entry::Heat { case, heating } = entry else { return None };
-            let visits = self.by_case.get(&(case, Regime::Sustained))?;
-            let clocks: Vec<_> = visits.iter().filter_map(|visit| Some(visit.samples.clock_mhz?.0)).collect();
-            let sampled = (!clocks.is_empty()).then(|| Data::new(clocks).median())?;
-            let clock_gap = sampled / heating.settled_clock_mhz.0 - 1.0;
-            Some(SettledBand { case: case.to_string(), heating: *heating, sampled_clock_mhz: Mhz(sampled), clock_gap })
-        };
-        self.journal.iter().filter_map(band).collect()
+        settling::settled_bands(self.journal, |case| self.schedule.can_run(case))
     }
 
     /// The median over rounds, as for any point.
@@ -160,6 +159,11 @@ fn round_times(visits: &[&Visit]) -> Vec<Micros> {
     visits.iter().map(|visit| median(&visit.samples.times_us)).collect()
 }
 
+fn busy_share<'a>(rounds: impl IntoIterator<Item = &'a Round>) -> Option<f64> {
+    let shares: Vec<_> = rounds.into_iter().filter_map(|round| round.busy_share).collect();
+    (!shares.is_empty()).then(|| shares.mean())
+}
+
 /// The links of a schema 1 journal have no timer ratio, and so no rounds.
 fn rounds(visits: &[&Visit]) -> Vec<Round> {
     let round = |Visit { at_s, samples, .. }: &Visit| {
@@ -171,6 +175,7 @@ fn rounds(visits: &[&Visit]) -> Vec<Round> {
             throttled_samples: samples.throttled.len(),
             launches_per_sample: samples.launches_per_sample,
             timer_ratio: samples.timer_ratio?,
+            busy_share: samples.busy_share,
             clock_mhz: samples.clock_mhz,
             sensors: samples.sensors.clone(),
         })

@@ -15,6 +15,9 @@ use crate::spec::model::Gemm;
 use crate::spec::routing::Routing;
 use crate::spec::units::Bytes;
 
+/// Starting the driver, filling the operands, and two looks for other users of the GPU.
+const GPU_START_S: f64 = 3.0;
+
 /// `ranks` is the number of GPUs that links are measured between.
 pub fn forecast(grid: &Grid, ranks: Option<u32>) -> Preview {
     let planned = |&GridPoint { experts, rows, .. }| PlannedPoint {
@@ -57,7 +60,8 @@ pub fn forecast(grid: &Grid, ranks: Option<u32>) -> Preview {
             .map(|case| LayerCase { tile: None, ..case.clone() })
             .chain(layers.iter().flat_map(|suite| suite.cases(grid.setup.regimes()[0])))
             .collect(),
-        expected_s: time(grid)
+        expected_s: if grid.setup.device.gpu.is_some() { GPU_START_S } else { 0.0 }
+            + time(grid)
             + built_in.iter().map(|suite| suite.expected_time().duration().as_secs_f64()).sum::<f64>()
             + layers.iter().map(|suite| time(suite)).sum::<f64>(),
         compiles: (kernels > 0).then(|| PlannedCompiles { kernels, expected_s: expected_time(kernels).as_secs_f64() }),

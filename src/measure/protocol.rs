@@ -19,7 +19,7 @@ use crate::spec::units::Bytes;
 use crate::spec::workload::{Probe, RankWork, Work, Workspace};
 
 /// Raised whenever a request or a reply changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The version of the part that adapters speak. Other people's programs depend on it: see `docs/adapter-protocol.md`.
 pub const ADAPTER_VERSION: u32 = 1;
 /// The hidden subcommand that runs a worker.
@@ -117,11 +117,12 @@ calls! {
     /// Those that it has loaded so far, with their versions.
     ListPackages {} -> BTreeMap<String, String>;
 
-    /// This and the three below are the methods of `Runner`.
+    /// This and the four below are the methods of `Runner`.
     Prepare { workload: Workload } -> Option<Size>;
     Verify { random_cells: u32, late_rank: Option<u32> } -> Option<String>;
     Record { launches: u32 } -> u32;
-    Replay { samples: u32 } -> Batch;
+    Replay { samples: u32, ahead: u32 } -> Batch;
+    Rest { time: Duration } -> ();
 }
 
 pub fn reply_line<T: Serialize>(reply: &Result<T, DeviceError>) -> String {

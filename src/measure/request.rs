@@ -14,7 +14,8 @@ use super::layers::kernels::is_fused;
 use super::query::Query;
 use crate::device::{DeviceError, cuda};
 use crate::record::journal::Journal;
-use crate::record::setup::Setup;
+use crate::record::result::Failure;
+use crate::record::setup::{METHOD, Setup};
 use crate::spec::catalogue::Catalogue;
 use crate::spec::config::{Sweep, SweepScope};
 use crate::spec::hardware::{DeviceChoice, DeviceId, Hardware};
@@ -28,6 +29,8 @@ pub struct RunRequest {
     pub sweep: Sweep,
     pub catalogue: Catalogue,
     pub model: Model,
+    /// Whether the user chose the model. Its checkpoint's precision is then the default.
+    pub is_model_named: bool,
     pub precision: Option<Precision>,
     /// Empty for all that fit, or beside adapters for none.
     pub kernels: Vec<String>,
@@ -42,6 +45,8 @@ pub struct RunRequest {
     /// `None` for a new one under `rstar-results/`.
     pub folder: Option<PathBuf>,
     pub resume: bool,
+    /// What failed in earlier runs on this GPU, and is not tried again.
+    pub known_failures: Vec<Failure>,
 }
 
 impl RunRequest {
@@ -52,7 +57,7 @@ impl RunRequest {
         self.sweep.scope = Vec::from_iter(BTreeSet::from_iter(config.chain(scopes.iter().copied())));
     }
 
-    pub(super) fn deadlines(&self) -> Deadlines {
+    pub fn deadlines(&self) -> Deadlines {
         Deadlines::from(&self.sweep)
     }
 
@@ -89,6 +94,7 @@ impl RunRequest {
             kernels.iter().map(|kernel| kernel.precision).chain(layers.iter().map(|kernel| kernel.precision));
         let mut setup = Setup {
             build: this_build(),
+            method: METHOD,
             datasheet: self.catalogue.by_driver_name(&device.name).filter(|_| is_whole_gpu).cloned(),
             precision: precisions.min().unwrap_or(Precision::Bf16),
             kernels,
@@ -140,7 +146,14 @@ impl RunRequest {
 
     fn choose_kernels(&self, device: &Hardware) -> Result<KernelChoice, MeasureError> {
         let Self { model, sweep, precision, kernels, .. } = self;
-        let query = KernelQuery { device, model, sweep, precision: *precision, names: kernels };
+        let query = KernelQuery {
+            device,
+            model,
+            sweep,
+            precision: *precision,
+            is_model_named: self.is_model_named,
+            names: kernels,
+        };
         if self.has_built_in_kernels() { query.choose() } else { Ok(KernelChoice::default()) }
     }
 }

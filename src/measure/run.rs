@@ -54,6 +54,13 @@ pub fn preview(request: &RunRequest) -> Result<Preview, MeasureError> {
     Ok(forecast(&request.grid(setup, id, None, query)?, ranks))
 }
 
+/// The same without a context on the GPU, and so as if all of its memory were free.
+pub fn rough_preview(request: &RunRequest, query: &mut Query) -> Result<Preview, MeasureError> {
+    let id = request.own_device(query)?;
+    let (setup, ranks) = with_peers(request, id, query)?;
+    Ok(forecast(&Grid::plan(setup)?, ranks))
+}
+
 /// Returns the sweep of the run's own device, and then those of the node's other GPUs. A rank other than 0 has none.
 pub fn run(request: &RunRequest, progress: &mut dyn Progress) -> Result<Vec<DeviceRun>, MeasureError> {
     // Adapters are tried during the setup, in process groups that Ctrl-C does not reach.
@@ -81,7 +88,7 @@ pub fn run(request: &RunRequest, progress: &mut dyn Progress) -> Result<Vec<Devi
     forecast(&grid, count).warnings.iter().for_each(|warning| progress.warn(warning));
     interrupt::watch();
     let mut others = Vec::new();
-    let own = sweep(&grid, id, (&folder, request.resume), progress, |engine| match ranks {
+    let own = sweep(&grid, id, (request, &folder, request.resume), progress, |engine| match ranks {
         // Links come first, so that the other ranks need not wait through rank 0's GEMMs.
         Some(ranks) if request.job.is_some() => {
             engine.is_job = true;
@@ -132,7 +139,7 @@ fn meet(job: &Job, gpu: u32, query: &mut Query, progress: &mut dyn Progress) -> 
 /// A rank other than 0 takes part in the links, and writes nothing.
 fn follow(setup: &Setup, ranks: Ranks) -> Result<(), MeasureError> {
     let (journal, notes, progress) = (&mut Journal::in_memory(), &mut Notes::default(), &mut Warnings::default());
-    links::sweep::measure(&mut Engine { journal, notes, progress, is_job: true }, setup, ranks)
+    links::sweep::measure(&mut Engine { journal, notes, progress, is_job: true, known_failures: &[] }, setup, ranks)
         .inspect_err(|_| thread::sleep(TIME_FOR_RANK_0))
 }
 
@@ -140,7 +147,7 @@ fn follow(setup: &Setup, ranks: Ranks) -> Result<(), MeasureError> {
 fn sweep(
     grid: &Grid,
     id: DeviceId,
-    (folder, resume): (&Path, bool),
+    (request, folder, resume): (&RunRequest, &Path, bool),
     progress: &mut dyn Progress,
     measure: impl FnOnce(&mut Engine) -> Result<(), MeasureError>,
 ) -> Result<DeviceRun, MeasureError> {
@@ -154,7 +161,14 @@ fn sweep(
         grid.setup.device,
         folder.display()
     ));
-    let stopped_by = measure(&mut Engine { journal: &mut journal, notes: &mut notes, progress, is_job: false }).err();
+    let stopped_by = measure(&mut Engine {
+        journal: &mut journal,
+        notes: &mut notes,
+        progress,
+        is_job: false,
+        known_failures: &request.known_failures,
+    })
+    .err();
     if let Some(cause) = &stopped_by {
         notes.stop(format!("the run stopped early: {cause}"));
     }
@@ -188,7 +202,7 @@ fn sweep_node(
         let (folder, mut query) = (parent.join(id.to_string().replace(':', "")), Query::new(request.deadlines()));
         let grid = request.grid(request.setup(id, &mut query)?, id, Some(&folder), query)?;
         let resume = request.resume && Journal::exists_in(&folder);
-        sweep(&grid, id, (&folder, resume), warnings, |engine| one_device::measure(engine, &grid, id))
+        sweep(&grid, id, (request, &folder, resume), warnings, |engine| one_device::measure(engine, &grid, id))
     };
     thread::scope(|scope| {
         let start = |id| {

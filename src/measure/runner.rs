@@ -1,9 +1,11 @@
 //! The one interface through which a worker runs any workload.
 
+use std::time::Duration;
+
 use super::protocol::{Verify, Workload};
 use super::verify::verify;
 use crate::device::cuda::exchange::Rank;
-use crate::device::{Batch, Device, DeviceError, unplanned};
+use crate::device::{Batch, Device, DeviceError, Replays, unplanned};
 use crate::record::case::Size;
 use crate::spec::workload::RankWork;
 
@@ -17,8 +19,11 @@ pub trait Runner {
     /// Makes one sample out of at least `launches` launches, and returns how many it took.
     fn record(&mut self, launches: u32) -> Result<u32, DeviceError>;
 
-    /// Takes `samples` samples, back to back.
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError>;
+    /// Takes samples back to back.
+    fn replay(&mut self, replays: Replays) -> Result<Batch, DeviceError>;
+
+    /// Leaves the device idle for `time`.
+    fn rest(&mut self, time: Duration) -> Result<(), DeviceError>;
 }
 
 /// A GPU or the CPU on its own.
@@ -59,8 +64,12 @@ impl Runner for Single {
         recorded.ok_or_else(|| unplanned("nothing was prepared"))
     }
 
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError> {
-        self.device.replay(samples)
+    fn replay(&mut self, replays: Replays) -> Result<Batch, DeviceError> {
+        self.device.replay(replays)
+    }
+
+    fn rest(&mut self, time: Duration) -> Result<(), DeviceError> {
+        self.device.rest(time)
     }
 }
 
@@ -85,7 +94,11 @@ impl Runner for Rank {
         self.capture(launches)
     }
 
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError> {
-        self.time(samples)
+    fn replay(&mut self, replays: Replays) -> Result<Batch, DeviceError> {
+        self.time(replays)
+    }
+
+    fn rest(&mut self, time: Duration) -> Result<(), DeviceError> {
+        self.idle_for(time)
     }
 }

@@ -1,13 +1,10 @@
-//! Times one prepared case: briefly, until its median is stable, or until the clock has settled under its load.
+//! Times one prepared case: briefly, or until its median is stable.
 
-use std::thread;
-
-use statrs::statistics::{Data, Median, OrderStatistics, Statistics};
+use statrs::statistics::{Data, Median, OrderStatistics};
 
 use super::process::Setback;
-use crate::device::Batch;
+use crate::device::{Batch, Replays};
 use crate::record::entry::Samples;
-use crate::record::point::Heating;
 use crate::record::result::FailureKind;
 use crate::spec::config::{Regime, Sweep};
 use crate::spec::units::{Mhz, Micros};
@@ -18,19 +15,16 @@ const STABLE: f64 = 0.002;
 const MOST_LAUNCHES: f64 = 4096.0;
 /// No batch is longer, unless one sample is. So a deadline need not depend on the length of a step.
 const LONGEST_BATCH: Micros = Micros(100_000.0);
-
-/// A clock that moves by less than this share in a second has settled. If it settles with a time constant of 3 s or
-/// less, it is then within 1% of where it ends.
-const STEADY_PER_SECOND: f64 = 0.003;
-/// The clock is averaged over this long, since a power cap moves it to and fro in steps of about 1%.
-const CLOCK_WINDOW: Micros = Micros(500_000.0);
-const LONGEST_HEATING: Micros = Micros(12e6);
+/// The work that is left in a GPU's queue after a batch. It covers the reply, the journal and the next request.
+const AHEAD: Micros = Micros(4_000.0);
 
 /// A prepared case on its ranks.
 pub trait Recording {
     /// Makes one sample out of at least `launches` launches, and returns how many it took.
     fn record(&mut self, launches: u32) -> Result<u32, Setback>;
-    fn replay(&mut self, samples: u32) -> Result<Batch, Setback>;
+    fn replay(&mut self, replays: Replays) -> Result<Batch, Setback>;
+    /// Leaves the device idle for `time`.
+    fn rest(&mut self, time: Micros) -> Result<(), Setback>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,18 +38,38 @@ pub struct Pace {
     pub budget: Micros,
     /// The rest before each sample, in the burst regime.
     pub idle: Option<Micros>,
+    /// The load that stays queued after each batch, so that the GPU is never idle. Zero where it may be.
+    pub ahead: Micros,
 }
 
 impl Pace {
     /// For a point whose time `kernels` kernels share.
     pub fn of(config: &Sweep, regime: Regime, kernels: usize) -> Self {
+        let is_sustained = regime == Regime::Sustained;
+        let holds_load = is_sustained && (config.heat_ms > 0.0 || config.settle_ms > 0.0);
         Self {
             sample: Micros::from_millis(config.sample_ms),
             fewest_samples: 3,
-            settle: Micros::from_millis(if regime == Regime::Sustained { config.settle_ms } else { 0.0 }),
+            settle: Micros::from_millis(if is_sustained { config.settle_ms } else { 0.0 }),
             budget: Micros::from_millis(config.point_ms / kernels.max(1) as f64),
-            idle: (regime == Regime::Burst).then(|| Micros::from_millis(config.idle_ms)),
+            idle: (!is_sustained).then(|| Micros::from_millis(config.idle_ms)),
+            ahead: if holds_load { AHEAD } else { Micros(0.0) },
         }
+    }
+
+    /// A batch that lasts for `length`, where a sample takes `sample`. It has at least one.
+    pub fn batch(self, length: Micros, sample: Micros) -> Replays {
+        // Both counts together stay within what a timer takes.
+        let most = Replays::MOST / 4;
+        let ahead = if self.ahead.0 > 0.0 { count(self.ahead, sample).min(most) } else { 0 };
+        Replays { samples: count(Micros(length.0.min(LONGEST_BATCH.0)), sample).min(3 * most - 1), ahead }
+    }
+
+    /// Records a sample of `case` and runs it once. Returns the launches in it, and that batch.
+    /// `launch` is a guess at one launch.
+    pub fn start(self, case: &mut dyn Recording, launch: Micros) -> Result<(u32, Batch), Setback> {
+        let launches = case.record(count(self.sample, launch))?;
+        Ok((launches, case.replay(self.batch(Micros(0.0), launch * f64::from(launches)))?))
     }
 }
 
@@ -72,65 +86,45 @@ pub fn median(times: &[Micros]) -> Micros {
 pub fn launch_time(case: &mut dyn Recording, sample: Micros) -> Result<Micros, Setback> {
     let mut launches = case.record(1)?;
     // The first replay also warms the instruction and activation caches.
-    let mut time = *case.replay(2)?.times.last().unwrap_or(&sample);
+    let mut time = *case.replay(Replays { samples: 2, ahead: 0 })?.times.last().unwrap_or(&sample);
     if time < sample {
         launches = case.record(launches * count(sample, time).min(MOST_LAUNCHES as u32 / launches).max(1))?;
-        time = median(&case.replay(1)?.times);
+        time = median(&case.replay(Replays { samples: 1, ahead: 0 })?.times);
     }
     Ok(time * f64::from(launches).recip())
 }
 
 /// `launch` is a guess at one launch, which sizes the sample.
 pub fn sample(case: &mut dyn Recording, launch: Micros, pace: Pace) -> Result<Samples, Setback> {
-    let launches = case.record(count(pace.sample, launch))?;
+    let (launches, first) = pace.start(case, launch)?;
     // Batches are sized by the host's clock, so that a wrong device timer cannot stretch the run.
-    let replay = case.replay(1)?.host_time;
-    let batch_of = |time: Micros| count(Micros(time.0.min(LONGEST_BATCH.0)), replay);
-    let mut settled = replay;
+    let replay = first.host_time;
+    let (mut settling, mut settled) = (vec![first], replay);
     while settled < pace.settle {
-        settled = settled + case.replay(batch_of(pace.settle - settled))?.host_time;
+        let batch = case.replay(pace.batch(pace.settle - settled, replay))?;
+        settled = settled + batch.host_time;
+        settling.push(batch);
     }
 
-    let batch_size = if pace.idle.is_some() { 1 } else { batch_of(pace.budget * 0.25) };
+    let replays = pace.batch(if pace.idle.is_some() { Micros(0.0) } else { pace.budget * 0.25 }, replay);
     let (mut batches, mut times, mut spent) = (Vec::new(), Vec::new(), Micros(0.0));
     while times.len() < pace.fewest_samples as usize || (spent < pace.budget && !is_stable(&times)) {
         if let Some(idle) = pace.idle {
-            thread::sleep(idle.duration());
+            case.rest(idle)?;
         }
-        let batch = case.replay(batch_size)?;
+        let batch = case.replay(replays)?;
         spent = spent + batch.host_time + pace.idle.unwrap_or_default();
         times.extend(&batch.times);
         batches.push(batch);
     }
-    summarise(&batches, launches)
+    Ok(Samples { busy_share: busy_share(settling.iter().chain(&batches)), ..summarise(&batches, launches)? })
 }
 
-/// Holds the load for `pace.settle`, and then for as long as the SM clock still moves. `None` without a clock.
-pub fn heat(case: &mut dyn Recording, launch: Micros, pace: Pace) -> Result<Option<Heating>, Setback> {
-    case.record(count(pace.sample, launch))?;
-    let length = Micros((pace.settle.0 / 4.0).min(LONGEST_BATCH.0 / 2.0));
-    let (mut batch_size, mut held, mut clocks) = (1, Micros(0.0), Vec::new());
-    loop {
-        let batch = case.replay(batch_size)?;
-        let busy: Micros = batch.times.iter().copied().sum();
-        held = held + batch.host_time;
-        batch_size = count(length, batch.host_time * f64::from(batch_size).recip());
-        clocks.extend(batch.clock.map(|clock| clock.0));
-        let window = (count(CLOCK_WINDOW, busy) as usize).min(clocks.len() / 2);
-        // A capped clock can seem still for a moment, as where it turns from recovering to sinking.
-        let least = if batch.sensors.throttle_reasons.is_empty() { pace.settle } else { pace.settle.max(CLOCK_WINDOW) };
-        if held < least || clocks.len() == 1 {
-            continue;
-        } else if clocks.is_empty() {
-            return Ok(None);
-        }
-        let [before, last] = [2, 1].map(|back| clocks[clocks.len() - back * window..][..window].mean());
-        let is_steady = (last / before - 1.0).abs() <= STEADY_PER_SECOND * window as f64 * busy.0 / 1e6;
-        if is_steady || held > LONGEST_HEATING {
-            let (first_clock_mhz, settled_clock_mhz) = (Mhz(clocks[0]), Mhz(last));
-            return Ok(Some(Heating { held_s: held.0 / 1e6, first_clock_mhz, settled_clock_mhz, is_steady }));
-        }
-    }
+/// `None` where the device does not tell its gaps.
+fn busy_share<'a>(batches: impl Iterator<Item = &'a Batch> + Clone) -> Option<f64> {
+    let busy: Micros = batches.clone().flat_map(|batch| batch.times.iter().copied()).sum();
+    let idle: Micros = batches.map(|batch| batch.idle).sum::<Option<_>>()?;
+    Some(busy / (busy + idle))
 }
 
 /// By the notch of a box plot (McGill, Tukey and Larsen).
@@ -158,28 +152,37 @@ fn summarise(batches: &[Batch], launches: u32) -> Result<Samples, Setback> {
         throttled: throttled.map(|(index, _)| index).collect(),
         timer_ratio: Some(labelled().map(|(time, _)| time).sum::<Micros>() / host_time),
         clock_mhz: (!clocks.is_empty()).then(|| Mhz(Data::new(clocks).median())),
+        busy_share: None,
         sensors,
     })
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
     /// A device on which the time of a launch is a function of the replays so far. The clock is its inverse.
-    struct Scripted {
-        launch_us: fn(u32) -> f64,
+    pub struct Scripted<F> {
+        launch_us: F,
         launches: u32,
         replays: u32,
     }
 
-    impl Recording for Scripted {
+    pub fn scripted<F: Fn(u32) -> f64>(launch_us: F) -> Scripted<F> {
+        Scripted { launch_us, launches: 0, replays: 0 }
+    }
+
+    impl<F: Fn(u32) -> f64> Recording for Scripted<F> {
+        fn rest(&mut self, _: Micros) -> Result<(), Setback> {
+            Ok(())
+        }
+
         fn record(&mut self, launches: u32) -> Result<u32, Setback> {
             self.launches = launches;
             Ok(launches)
         }
 
-        fn replay(&mut self, samples: u32) -> Result<Batch, Setback> {
+        fn replay(&mut self, Replays { samples, .. }: Replays) -> Result<Batch, Setback> {
             let replays = self.replays..self.replays + samples;
             self.replays = replays.end;
             let times: Vec<_> = replays.map(|replay| Micros((self.launch_us)(replay)) * self.launches.into()).collect();
@@ -193,17 +196,13 @@ mod tests {
         }
     }
 
-    fn pace(settle_ms: f64) -> Pace {
+    pub fn pace(settle_ms: f64) -> Pace {
         let (settle, budget) = (Micros::from_millis(settle_ms), Micros::from_millis(100.0));
-        Pace { sample: Micros(1000.0), fewest_samples: 3, settle, budget, idle: None }
+        Pace { sample: Micros(1000.0), fewest_samples: 3, settle, budget, idle: None, ahead: AHEAD }
     }
 
     fn sample_of(launch_us: fn(u32) -> f64, settle_ms: f64) -> Result<Samples, Setback> {
-        sample(&mut Scripted { launch_us, launches: 0, replays: 0 }, Micros(10.0), pace(settle_ms))
-    }
-
-    fn heating_of(launch_us: fn(u32) -> f64) -> Heating {
-        heat(&mut Scripted { launch_us, launches: 0, replays: 0 }, Micros(10.0), pace(500.0)).unwrap().unwrap()
+        sample(&mut scripted(launch_us), Micros(10.0), pace(settle_ms))
     }
 
     #[test]
@@ -227,13 +226,5 @@ mod tests {
     #[test]
     fn a_stopped_timer_is_a_fault() {
         assert!(matches!(sample_of(|_| 0.0, 0.0), Err(Setback::Kernel(FailureKind::Fault, _))));
-    }
-
-    #[test]
-    fn heating_lasts_until_the_clock_is_steady_and_says_if_it_never_is() {
-        assert!(heating_of(|_| 10.0).held_s < 0.6);
-        let sinking = heating_of(|replay| 12.5 - 2.5 * (-f64::from(replay) / 1000.0).exp());
-        assert!(sinking.is_steady && (800.0..804.0).contains(&sinking.settled_clock_mhz.0), "{sinking:?}");
-        assert!(!heating_of(|replay| 10.0 + f64::from(replay) / 1000.0).is_steady);
     }
 }

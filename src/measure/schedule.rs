@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::bands::bands;
+use super::bands::{Band, WIDTH, bands, one_band};
+use super::heating::STEADY_TIME;
 use super::sampler::Pace;
 use super::suite::{Suite, Turn};
 use crate::record::case::Case;
@@ -17,7 +18,12 @@ const CONTENDER: [f64; 2] = [1.25, 1.05];
 const SAME_LOAD_SETTLING: f64 = 0.25;
 /// A band starts near the clock of the one before, so its heating may end after this share of `heat_ms`.
 const NEXT_BAND_HEATING: f64 = 1.0 / 6.0;
-/// These two only foretell the time of a sweep.
+/// A band that was not sampled at its settled clock is taken once more, in bands this much narrower.
+const NARROWING: f64 = 0.5;
+/// These only foretell the time of a sweep. The host takes the first to build a graph while the GPU is idle.
+const RECORD_TIME: Micros = Micros(500.0);
+/// What the clock takes to move from one heavy band's to the next one's.
+const STEP_RESPONSE: Micros = Micros(250_000.0);
 const CHECK_TIME: Micros = Micros(2_000.0);
 const CEILINGS_TIME: Micros = Micros(150_000.0);
 
@@ -32,6 +38,11 @@ pub enum Action {
     Heat {
         case: Case,
         is_heavy: bool,
+    },
+    /// Make `cases` due again if their band was not sampled at the clock that `heated` settled to.
+    Review {
+        heated: Case,
+        cases: Vec<Case>,
     },
     /// Let the device cool.
     Rest,
@@ -58,14 +69,16 @@ pub struct Schedule<'a> {
     visited: HashSet<(Case, Regime, u32)>,
     ceilings: HashSet<u32>,
     skipped: HashSet<Case>,
+    /// Those whose band was unsettled at the first attempt.
+    unsettled: HashSet<Case>,
     /// Kernel and tile.
     pub failed: Vec<(String, String)>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(suite: &'a dyn Suite, journal: &[Entry]) -> Self {
-        let (trials, visited, ceilings, skipped, failed) = Default::default();
-        let mut new = Self { suite, trials, visited, ceilings, skipped, failed };
+        let (trials, visited, ceilings, skipped, unsettled, failed) = Default::default();
+        let mut new = Self { suite, trials, visited, ceilings, skipped, unsettled, failed };
         for entry in journal {
             match entry.clone() {
                 Entry::Trial { case, round, time_us, .. } => {
@@ -75,6 +88,10 @@ impl<'a> Schedule<'a> {
                     // Schema 1 has no trials of probes and exchanges.
                     new.trials.entry(visit.case.clone()).or_insert([(0, visit.samples.times_us[0])].into());
                     new.visited.insert((visit.case, visit.regime, visit.round));
+                }
+                Entry::Unsettled { cases } => {
+                    new.visited.retain(|(case, regime, _)| *regime != Regime::Sustained || !cases.contains(case));
+                    new.unsettled.extend(cases);
                 }
                 Entry::Ceilings { round, .. } => _ = new.ceilings.insert(round),
                 Entry::Skipped { case } => _ = new.skipped.insert(case),
@@ -115,10 +132,11 @@ impl<'a> Schedule<'a> {
 
     fn trial_rounds(&self, mut turns: Vec<Turn>) -> Vec<Vec<Step>> {
         // Once a tile has been visited, another ranking could only take its points away.
-        let visited: HashSet<_> = self.visited.iter().map(|(case, ..)| case).collect();
+        let visited: HashSet<_> = self.visited.iter().map(|(case, ..)| case).chain(&self.unsettled).collect();
         let is_decided = turns.iter().flatten().flatten().any(|case| visited.contains(case));
         let (zero, time) = (Micros(0.0), |case: &Case, round| self.trials.get(case)?.get(&round).copied());
-        let pace = Pace { fewest_samples: 2, settle: zero, budget: zero, ..self.suite.pace(Regime::Sustained) };
+        let pace =
+            Pace { fewest_samples: 2, settle: zero, budget: zero, ahead: zero, ..self.suite.pace(Regime::Sustained) };
         let mut stages = Vec::new();
         for round in 0..=if is_decided { 0 } else { self.suite.config().ranking_rounds } {
             let mut listed = HashSet::new();
@@ -143,19 +161,29 @@ impl<'a> Schedule<'a> {
         stages
     }
 
-    /// Each band is heated and then given all its rounds, each in an order of its own.
-    fn visits(&self, regime: Regime, name: &str, turns: &[Turn], with_ceilings: bool) -> Vec<Step> {
-        let (config, rounds, pace) = (self.suite.config(), self.suite.rounds(), self.suite.pace(regime));
-        let heat = Micros::from_millis(config.heat_ms);
+    fn bands(&self, regime: Regime, turns: &[Turn]) -> Vec<Band> {
         // Series that choose the same tile share its visits.
         let chosen = |turn: &Turn| {
             Vec::from_iter(BTreeSet::from_iter(turn.iter().filter_map(|slot| self.fastest(slot)).cloned()))
         };
-        let load = |case: &Case| (self.suite.flops(case) / self.launch_time(case).0, self.launch_time(case).0);
+        let turns: Vec<_> = turns.iter().map(chosen).collect();
+        let load_of = |case: &Case| (self.suite.flops(case) / self.launch_time(case).0, self.launch_time(case).0);
+        let loads: HashMap<_, _> = turns.iter().flatten().map(|case| (case.clone(), load_of(case))).collect();
+        let load = |case: &Case| loads[case];
+        let is_heated = regime == Regime::Sustained && self.suite.config().heat_ms > 0.0;
         // A host's noise comes in bursts, so the CPU's rounds must be spread over the whole run.
-        let is_banded = regime == Regime::Sustained && config.heat_ms > 0.0 && !self.suite.needs_ceilings();
-        let bands = bands(turns.iter().map(chosen).collect(), load, is_banded);
+        if !is_heated || self.suite.needs_ceilings() || loads.values().all(|(rate, _)| *rate == 0.0) {
+            return one_band(turns, &load).into_iter().collect();
+        }
+        let width = if self.suite.idles_between_turns() { 0.0 } else { WIDTH };
+        bands(turns, &load, |case| if self.unsettled.contains(case) { width * NARROWING } else { width })
+    }
 
+    /// Each band is heated and then given all its rounds, each in an order of its own.
+    fn visits(&self, regime: Regime, name: &str, turns: &[Turn], with_ceilings: bool) -> Vec<Step> {
+        let (config, rounds, pace) = (self.suite.config(), self.suite.rounds(), self.suite.pace(regime));
+        let heat = Micros::from_millis(config.heat_ms);
+        let bands = self.bands(regime, turns);
         let (mut steps, mut random, count) = (Vec::new(), fastrand::Rng::with_seed(config.seed), bands.len());
         for (mut band, number) in bands.into_iter().zip(1..) {
             let start = steps.len();
@@ -180,6 +208,10 @@ impl<'a> Schedule<'a> {
                 }
             }
             if steps.len() > start && config.heat_ms > 0.0 {
+                if band.is_heavy && !self.unsettled.contains(&band.heaviest) {
+                    let action = Action::Review { heated: band.heaviest.clone(), cases: band.turns.concat() };
+                    steps.push(Step { action, pace, phase: steps[start].phase.clone() });
+                }
                 let (action, phase) = match regime {
                     Regime::Sustained => (Action::Heat { case: band.heaviest, is_heavy: band.is_heavy }, "heating"),
                     Regime::Burst => (Action::Rest, "cooling"),
@@ -195,16 +227,22 @@ impl<'a> Schedule<'a> {
         steps
     }
 
-    /// The time that `step` takes if sampling never stops early, and the clock settles at once.
+    /// The time that `step` takes if sampling never stops early, and no band is taken again.
     pub fn planned_time(&self, Step { action, pace, .. }: &Step) -> Micros {
         let sample = |case| pace.sample.max(self.launch_time(case) * self.suite.guess(case).1.into());
+        // What is queued ahead hides the host's work, and takes whole samples itself.
+        let hand_over = |case| if pace.ahead.0 > 0.0 { pace.ahead.max(sample(case)) } else { RECORD_TIME };
         match action {
+            Action::Heat { is_heavy: true, case } => pace.settle.max(STEP_RESPONSE + STEADY_TIME) + hand_over(case),
             Action::Rest | Action::Heat { .. } => pace.settle,
+            Action::Review { .. } => Micros(0.0),
             Action::Ceilings { .. } => CEILINGS_TIME,
-            Action::Trial { case, round: 0 } => CHECK_TIME + self.launch_time(case) + sample(case) * 2.0,
+            Action::Trial { case, round: 0 } => {
+                CHECK_TIME + RECORD_TIME * 2.0 + self.launch_time(case) + sample(case) * 2.0
+            }
             Action::Trial { case, .. } | Action::Visit { case, .. } => {
                 let fewest = (sample(case) + pace.idle.unwrap_or_default()) * pace.fewest_samples.into();
-                pace.settle.max(sample(case)) + pace.budget.max(fewest)
+                pace.settle.max(sample(case)) + pace.budget.max(fewest) + hand_over(case)
             }
         }
     }

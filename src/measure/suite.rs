@@ -35,6 +35,11 @@ pub trait Suite {
         0.0
     }
 
+    /// Whether setting up one turn after another leaves the GPU idle. Each heavy turn is then a band of its own.
+    fn idles_between_turns(&self) -> bool {
+        false
+    }
+
     /// Whether the device has no datasheet, so that each round starts by measuring its ceilings.
     fn needs_ceilings(&self) -> bool {
         false

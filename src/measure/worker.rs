@@ -12,7 +12,7 @@ use super::verify::hunt_races;
 use crate::device::cuda::exchange::Rank;
 use crate::device::cuda::nccl::Nccl;
 use crate::device::cuda::nvml::Monitor;
-use crate::device::{DeviceError, cuda, select, unplanned};
+use crate::device::{DeviceError, Replays, cuda, select, unplanned};
 
 /// Answers requests until standard input ends.
 pub fn serve() -> io::Result<()> {
@@ -64,7 +64,7 @@ impl Opened {
             Request::FreeMemory(call) => call.reply(cuda::free_memory(call.gpu)),
             Request::ReadNvml(call) => call.reply(Ok(cuda::nvml::read(&call.uuid))),
             Request::ReadSensors(call) => {
-                call.reply(Ok(self.monitor.get_or_insert_with(|| Monitor::start(Some(call.uuid.clone()))).latest()))
+                call.reply(Ok(self.monitor.get_or_insert_with(|| Monitor::polling(call.uuid.clone())).latest()))
             }
             Request::OpenAdapter(_) | Request::ListPackages(_) => return Err(unplanned("the worker is no adapter")),
             Request::NcclVersion(call) => call.reply(Nccl::load().map(|nccl| nccl.version.to_string())),
@@ -92,7 +92,10 @@ impl Opened {
             Request::Prepare(call) => call.reply(self.runner()?.prepare(call.workload.clone())),
             Request::Verify(call) => call.reply(self.runner()?.verify(&call)),
             Request::Record(call) => call.reply(self.runner()?.record(call.launches)),
-            Request::Replay(call) => call.reply(self.runner()?.replay(call.samples)),
+            Request::Replay(call) => {
+                call.reply(self.runner()?.replay(Replays { samples: call.samples, ahead: call.ahead }))
+            }
+            Request::Rest(call) => call.reply(self.runner()?.rest(call.time)),
         })
     }
 }

@@ -25,7 +25,9 @@ fn is_trusted(curve: &KernelCurve) -> bool {
         | IntervalTooWide => true,
         // A corner of a table can be left out. More than that suggests another GPU or precision than it names.
         FasterThanPeak => (1..curve.points.len().div_ceil(4)).contains(&points_over_peak(curve)),
-        WeightsFitL2 | GpuShared | TimerMismatch | HostBusy | RepeatsDisagree | SlowerThanSkewed => false,
+        WeightsFitL2 | GpuShared | TimerMismatch | HostBusy | RoundsDisagree | RepeatsDisagree | SlowerThanSkewed => {
+            false
+        }
     })
 }
 

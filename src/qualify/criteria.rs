@@ -12,6 +12,7 @@ use crate::record::diagnosis::Diagnosis;
 use crate::record::point::{Point, Round, SettledBand};
 use crate::record::qualification::{Criterion, Grade};
 use crate::record::result::RunResult;
+use crate::spec::config::Regime;
 use crate::spec::exchange::LinkKernel;
 use crate::spec::hardware::Role;
 use crate::spec::routing::Routing;
@@ -27,7 +28,7 @@ type Reading = Result<f64, Missing>;
 
 #[derive(Default)]
 pub struct Evidence {
-    pub doctor: Option<Diagnosis>,
+    pub doctor: Option<Result<Diagnosis, Missing>>,
     /// Those that gave a result.
     pub sweeps: Vec<RunResult>,
     pub experiments: BTreeMap<Experiment, Result<RunResult, Missing>>,
@@ -61,7 +62,7 @@ fn judge(name: &'static str, figure: Reading, unit: &'static str, goal: Goal, me
     Criterion { name, figure, unit, goal: format!("{goal}{space}{unit}"), verdict, detail }
 }
 
-fn skipped(cause: &str) -> Missing {
+pub fn skipped(cause: &str) -> Missing {
     (Grade::Skipped, cause.into())
 }
 
@@ -98,13 +99,15 @@ impl Evidence {
             let figure = failures.map(|failures| failures.len() as f64);
             judge(name, figure, "", Goal::AtMost(0.0), listed.as_deref().unwrap_or(meaning))
         };
-        let doctor = self.doctor.as_ref().map(Diagnosis::what_failed);
+        let doctor = self.doctor.as_ref().map(|doctor| doctor.as_ref().map(Diagnosis::what_failed));
+        let doctor = doctor.map_or(Err(skipped("it has not run")), |outcome| outcome.map_err(Clone::clone));
         let refusals = self.sweeps.iter().filter(|sweep| sweep.headline_r_star().is_none()).map(|sweep| {
             let reasons = sweep.fits.first().into_iter().flat_map(|fit| fit.reasons());
             format!("no r*: {}", Vec::from_iter(reasons.map(ToString::to_string)).join(", "))
         });
+        let refusals = refusals.chain(self.sweeps.is_empty().then(|| "no sweep gave a result".into()));
         vec![
-            count("doctor", doctor.as_ref().ok_or(skipped("it has not run")), "wrong outputs, races and problems"),
+            count("doctor", doctor.as_ref().map_err(Clone::clone), "wrong outputs, races and problems"),
             count("run_failures", Ok(&self.failures), "kernels and runs that failed"),
             count("r_star_refusals", Ok(&refusals.collect()), "sweeps that gave no r*"),
             judge(
@@ -129,7 +132,7 @@ impl Evidence {
     }
 
     fn assumptions(&self) -> Vec<Criterion> {
-        // The sweeps take neither shortcut, so these two only tell what it would have cost.
+        // The sweeps take none of the shortcuts, so these only tell what one would have cost.
         let as_note = |check: Criterion| match check.figure {
             Some(_) if check.verdict == Grade::Fail => Criterion { verdict: Grade::Note, ..check },
             _ => check,
@@ -140,6 +143,8 @@ impl Evidence {
         let short = run_of(Experiment::ShortSettling).and_then(|run| self.time_over(run, Experiment::LongSettling));
         let bands = self.sweeps.iter().flat_map(|sweep| &sweep.measurement.settling);
         let gap = furthest(bands.map(|band| 100.0 * band.clock_gap)).ok_or(skipped("no heavy point was heated"));
+        let busy = self.sweeps.iter().flat_map(heavy_points).filter_map(|point| point.busy_share).reduce(f64::min);
+        let busy = busy.map(|share| 100.0 * share).ok_or(skipped("no heavy point was heated"));
         // NVML gives whole megahertz.
         let clock = self.over_rounds(|round| Some(round.clock_mhz?.0.round() / round.sensors.nvml_clock_mhz?.0));
         let first = self.over_rounds(|round| Some(round.first_sample_us? / round.time_us));
@@ -161,6 +166,13 @@ impl Evidence {
                 100.0 * SettledBand::LARGEST_GAP,
                 "heavy points' SM clock, over the settled one",
             ),
+            judge("busy_share", busy, "%", Goal::AtLeast(98.0), "of the GPU's time, at the idlest heavy point"),
+            as_note(compare(
+                "operands",
+                against(Experiment::UniformOperands),
+                1.0,
+                "heavy points' time on quantised Gaussians, over that on uniform codes",
+            )),
             compare(
                 "rotation",
                 against(Experiment::LongRotation),
@@ -248,6 +260,10 @@ impl Evidence {
         };
         // The goals for time are those of the default config.
         let is_quick = self.sweeps.iter().all(|sweep| sweep.measurement.setup.config_name == "quick");
+        // The first sweep has only one kernel.
+        let longest = |time: fn(&RunResult) -> Option<f64>| {
+            self.sweeps.iter().skip(1).filter_map(time).reduce(f64::max).ok_or(skipped("no sweep had every kernel"))
+        };
         let seconds = |name, most, figure: Reading, meaning| {
             let check = judge(name, figure, "s", Goal::AtMost(most), meaning);
             if is_quick {
@@ -261,13 +277,8 @@ impl Evidence {
             share("native_mean", 100.0, mean, "of the fastest other kernel's speed, on the geometric mean"),
             share("native_read", 95.0, read, "of the read ceiling, at native's best point"),
             share("native_matrix", 85.0, matrix, "of the matrix ceiling, at native's best point"),
-            seconds("sweep_time", 60.0, self.over_sweeps(|run| Some(run.measurement.duration_s)), "one sweep"),
-            seconds(
-                "checking_time",
-                5.0,
-                self.over_sweeps(|run| run.measurement.checking_s),
-                "checking a sweep's outputs",
-            ),
+            seconds("sweep_time", 60.0, longest(|run| Some(run.measurement.duration_s)), "the longest sweep"),
+            seconds("checking_time", 5.0, longest(|run| run.measurement.checking_s), "checking a sweep's outputs"),
             seconds("total_time", 480.0, Ok(elapsed_s), "all stages"),
         ]
     }
@@ -287,7 +298,7 @@ impl Evidence {
     /// The median time of `runs` over the experiment's, at the point where they differ most.
     fn time_over(&self, runs: &[RunResult], experiment: Experiment) -> Reading {
         let other = self.experiment(experiment)?;
-        let kernel = subject(other);
+        let kernel = subject(&other.measurement.setup);
         let gap = |point: &Point| {
             let same = runs.iter().flat_map(|run| points_of(run, kernel));
             let same = same.filter(|own| (own.experts, own.rows_per_expert) == (point.experts, point.rows_per_expert));
@@ -295,6 +306,13 @@ impl Evidence {
         };
         furthest(points_of(other, kernel).filter_map(gap)).ok_or((Grade::Fail, "the runs share no point".into()))
     }
+}
+
+/// The sustained points at or past the knee, if the sweep was heated.
+fn heavy_points(sweep: &RunResult) -> impl Iterator<Item = &Point> {
+    let knee = sweep.headline_r_star().filter(|_| sweep.measurement.setup.config.heat_ms > 0.0);
+    let is_heavy = move |point: &&Point| knee.is_some_and(|knee| f64::from(point.rows_per_expert) >= knee);
+    sweep.measurement.points.iter().filter(|point| point.series.regime == Regime::Sustained).filter(is_heavy)
 }
 
 fn read_probe_share(run: &RunResult) -> Option<f64> {

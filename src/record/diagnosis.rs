@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::communication::Topology;
-use super::result::{FailureKind, Origin, Tenant};
+use super::result::{Failure, FailureKind, Origin, Tenant};
 use super::setup::Build;
 use crate::spec::exchange::LinkKernel;
 use crate::spec::hardware::{Hardware, Sensors};
@@ -144,5 +144,12 @@ impl Diagnosis {
         findings.any(|finding| finding.verdict == Verdict::Failed)
             || self.devices.iter().flat_map(|device| &device.checks).any(|check| check.failure.is_some())
             || self.links.iter().flat_map(|links| &links.checks).any(|check| check.failure.is_some())
+    }
+}
+
+impl Check {
+    pub fn as_failure(&self) -> Option<Failure> {
+        let Self { kernel, tile, failure, detail, .. } = self;
+        Some(Failure { kernel: kernel.clone(), tile: tile.clone(), kind: (*failure)?, detail: detail.clone()? })
     }
 }

@@ -13,6 +13,7 @@ use crate::spec::units::{Mhz, Micros};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "about half of all entries are visits")]
 pub enum Entry {
     /// One launch took this long. Round 0 follows the check of the output, and later rounds rank the tiles.
     Trial {
@@ -31,6 +32,10 @@ pub enum Entry {
     Heat {
         case: Case,
         heating: Heating,
+    },
+    /// These cases, a band, were not sampled at its settled clock. Their visits are made again.
+    Unsettled {
+        cases: Vec<Case>,
     },
     Visit(Visit),
     Ceilings {
@@ -71,6 +76,9 @@ pub struct Samples {
     pub throttled: Vec<usize>,
     /// The device's timer over the host's, for the same work. `None` for the links of a schema 1 journal.
     pub timer_ratio: Option<f64>,
+    /// The share of the time since the visit before in which the GPU was replaying a graph.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy_share: Option<f64>,
     pub clock_mhz: Option<Mhz>,
     pub sensors: Sensors,
 }

@@ -22,4 +22,7 @@ pub enum FailureKind {
     Fault,
     #[display("hung")]
     Hang,
+    /// Not tried, since other variants of its kernel hung.
+    #[display("was dropped")]
+    Dropped,
 }

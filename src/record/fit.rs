@@ -47,6 +47,8 @@ pub enum Reason {
     RepeatsDisagree,
     /// A table's balanced rows are slower than its skewed ones.
     SlowerThanSkewed,
+    /// A run's rounds differ so much that noise explains its poor fit.
+    RoundsDisagree,
 }
 
 impl Reason {
@@ -65,7 +67,10 @@ impl Reason {
         match self {
             Self::WeightsFitL2 => "the weights fit in the cache, so memory was not measured; set `rotate = true`",
             Self::TooFewPoints => "fewer than 6 row counts were measured; sweep more `rows`",
-            Self::NoPlateau => "fewer than 3 row counts lie well below the knee; add small `rows` such as 1, 2 and 3",
+            Self::NoPlateau => {
+                "fewer than 3 row counts lie on a plateau, so the weight read is not seen alone; \
+                 if `rows` lacks 1, 2 and 3, add them"
+            }
             Self::TileLimited => {
                 "the knee is within 25% of the smallest token tile, so padding may hide the real one; \
                  only a smaller tile can show it"
@@ -80,7 +85,8 @@ impl Reason {
                 "a fitted rate beats the device's peak by over 5%; sweep more `rows` and expert counts, \
                  and check the catalogue entry"
             }
-            Self::PoorFit => "the points do not follow one knee; run `rstar run standard` on an idle machine",
+            Self::PoorFit => "the points do not follow one knee, as when the kernel changes with size",
+            Self::RoundsDisagree => "the rounds of a point differ widely; run `rstar run standard` on an idle machine",
             Self::IntervalTooWide => {
                 "r* is uncertain by more than a factor of 1.5; run `rstar run standard`, which has more points"
             }
@@ -155,17 +161,19 @@ impl fmt::Display for StrayPoint {
 pub struct Refusal {
     /// Never empty.
     pub reasons: Vec<Reason>,
-    /// Where the smallest tile is all that hides r*, it is at most this.
+    /// Where the smallest tile or the lack of a plateau hides r*, it is at most this.
     pub upper_bound: Option<f64>,
     /// Where the rows stop short of the knee, r* is at least this.
     pub lower_bound: Option<f64>,
     /// Where too many points are far from the curve, the furthest.
     pub furthest: Vec<StrayPoint>,
+    /// What the curve shows, where its shape is the kernel's own.
+    pub finding: Option<String>,
 }
 
 impl From<Reason> for Refusal {
     fn from(reason: Reason) -> Self {
-        Self { reasons: vec![reason], upper_bound: None, lower_bound: None, furthest: Vec::new() }
+        Self { reasons: vec![reason], upper_bound: None, lower_bound: None, furthest: Vec::new(), finding: None }
     }
 }
 
@@ -295,6 +303,8 @@ pub struct OutcomeKeys {
     details: Option<KneeDetails>,
     #[serde(default)]
     stray_points: Vec<StrayPoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    finding: Option<String>,
 }
 
 impl From<FitOutcome> for OutcomeKeys {
@@ -311,7 +321,8 @@ impl From<FitOutcome> for OutcomeKeys {
                 details: Some(details),
                 ..Self::default()
             },
-            FitOutcome::Refused(Refusal { reasons, upper_bound, lower_bound, furthest }) => Self {
+            FitOutcome::Refused(Refusal { reasons, upper_bound, lower_bound, furthest, finding }) => Self {
+                finding,
                 refused: reasons,
                 r_star_upper_bound: upper_bound,
                 r_star_lower_bound: lower_bound,
@@ -337,6 +348,7 @@ impl TryFrom<OutcomeKeys> for FitOutcome {
                     upper_bound: keys.r_star_upper_bound,
                     lower_bound: keys.r_star_lower_bound,
                     furthest: stray_points,
+                    finding: keys.finding,
                 })),
             };
         }

@@ -4,8 +4,9 @@ mod schema_1;
 mod soundness;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -20,7 +21,7 @@ use crate::spec::units::Bytes;
 
 pub const JOURNAL_FILE: &str = "journal.jsonl";
 const SCHEMA: u32 = 2;
-/// A power cut loses no more than this. Waiting for the disk after every line would let the GPU cool.
+/// A power cut loses no more than this.
 const BETWEEN_SYNCS: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +43,8 @@ pub struct Journal {
     /// `None` for a rank other than 0, which stores nothing.
     file: Option<File>,
     synced: Instant,
+    /// Waits for the disk, so that the GPU need not.
+    syncing: Option<JoinHandle<io::Result<()>>>,
     pub started_unix_s: f64,
     pub entries: Vec<Entry>,
     /// What was amiss with the file, and is no reason to stop.
@@ -55,7 +58,7 @@ fn now_unix_s() -> f64 {
 impl Journal {
     pub fn in_memory() -> Self {
         let (path, file, entries, warnings) = Default::default();
-        Self { path, file, synced: Instant::now(), started_unix_s: now_unix_s(), entries, warnings }
+        Self { path, file, synced: Instant::now(), syncing: None, started_unix_s: now_unix_s(), entries, warnings }
     }
 
     pub fn create(folder: &Path, setup: &Setup) -> Result<Self, StoreError> {
@@ -199,8 +202,13 @@ impl Journal {
         let Some(file) = &mut self.file else { return Ok(()) };
         let mut write = || {
             file.write_all((serde_json::to_string(value)? + "\n").as_bytes())?;
-            if self.synced.elapsed() > BETWEEN_SYNCS {
-                file.sync_data()?;
+            if let Some(ended) = self.syncing.take_if(|syncing| syncing.is_finished()) {
+                ended.join().expect("a sync does not panic")?;
+            }
+            if self.syncing.is_none() && self.synced.elapsed() > BETWEEN_SYNCS {
+                // A file of its own, since a copy of the first would hold the folder's lock.
+                let same = File::open(&self.path)?;
+                self.syncing = Some(thread::spawn(move || same.sync_data()));
                 self.synced = Instant::now();
             }
             Ok(())

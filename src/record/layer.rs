@@ -118,6 +118,9 @@ pub struct LayerPoint {
     pub rotated_bytes: Bytes,
     /// Whether the kernel could not be captured in a CUDA graph, so that its time may include the host's launch cost.
     pub direct_launches: bool,
+    /// The mean of its rounds'.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy_share: Option<f64>,
     pub rounds: Vec<Round>,
 }
 

@@ -6,6 +6,8 @@ pub mod derived;
 pub mod diagnosis;
 pub mod entry;
 pub mod failure;
+#[cfg(feature = "cli")]
+pub mod file;
 pub mod fit;
 pub mod imported;
 pub mod journal;

@@ -39,6 +39,9 @@ pub struct Point {
     pub ep: u32,
     pub rows_per_expert: u32,
     pub time_us: Micros,
+    /// The mean of its rounds'.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy_share: Option<f64>,
     pub gemms: Vec<GemmTiming>,
 }
 
@@ -69,6 +72,9 @@ pub struct Round {
     pub throttled_samples: usize,
     pub launches_per_sample: u32,
     pub timer_ratio: f64,
+    /// The share of the time since the visit before in which the GPU was replaying a graph.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy_share: Option<f64>,
     pub clock_mhz: Option<Mhz>,
     #[serde(flatten)]
     pub sensors: Sensors,
@@ -108,7 +114,7 @@ pub struct SettledBand {
 }
 
 impl SettledBand {
-    /// Beyond this gap, a run warns.
+    /// Beyond this gap, the band is heated and sampled again.
     pub const LARGEST_GAP: f64 = 0.01;
 }
 

@@ -1,10 +1,7 @@
 //! `result.json`.
 
 use std::cmp::Reverse;
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_plain::derive_display_from_serialize;
@@ -19,7 +16,6 @@ use super::link::Link;
 use super::point::{Point, ProbePoint, Round, SettledBand};
 use super::setup::Setup;
 pub use super::tenant::{Moment, Tenant};
-use super::{StoreError, io_error};
 use crate::spec::hardware::Hardware;
 use crate::spec::routing::Routing;
 use crate::spec::threshold::Rates;
@@ -184,22 +180,6 @@ impl Measurement {
             tflops: Tflops::of(2.0 * weights * f64::from(last.rows_per_expert), last.time_us),
         })
     }
-}
-
-/// Writes beside the target and renames, so that a reader never sees half a result.
-pub fn write_result(result: &impl Serialize, folder: &Path) -> Result<PathBuf, StoreError> {
-    let path = folder.join(RESULT_FILE);
-    let partial = path.with_extension("json.partial");
-    let write = || -> io::Result<()> {
-        let mut file = File::create(&partial)?;
-        file.write_all((serde_json::to_string_pretty(result)? + "\n").as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&partial, &path)
-    };
-    write().inspect_err(|_| _ = fs::remove_file(&partial)).map_err(io_error(&path))?;
-    // This makes the new name outlast a power cut. Not every file system can do it.
-    _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(path)
 }
 
 derive_display_from_serialize!(Origin);

@@ -13,9 +13,19 @@ use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Bytes, Mhz, Tbps, Tflops};
 
+/// The version of the way in which times are taken. It rises with every change that moves them on an unchanged machine.
+pub const METHOD: u32 = 2;
+
+/// That of a result which names none.
+fn first_method() -> u32 {
+    1
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub build: Build,
+    #[serde(default = "first_method")]
+    pub method: u32,
     pub device: Hardware,
     /// What could be allocated on a GPU when the run first started. A resumed run keeps it, and so keeps its points.
     #[serde(default)]
@@ -132,6 +142,7 @@ impl Setup {
         };
         let parts = [
             ("build of rstar", self.build == other.build),
+            ("method of timing", self.method == other.method),
             ("device", is_same_device(&self.device, &other.device)),
             ("model", timed(&self.model) == timed(&other.model)),
             ("kernel or precision", self.kernels == other.kernels),

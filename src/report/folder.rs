@@ -1,14 +1,13 @@
 //! Puts pages and their charts into a folder.
 
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::document::Document;
 use super::page::options::{METHOD, Neighbours, REPORT};
 use super::page::{Topic, method, report};
 use super::privacy::publishable;
+use crate::record::file::write_file;
 use crate::record::{StoreError, io_error};
 use crate::result::BenchResult;
 
@@ -53,20 +52,4 @@ pub fn write_page(page: &Document, folder: &Path, name: &str, is_html_only: bool
         fs::remove_file(&path).map_err(io_error(&path))?;
     }
     Ok(html)
-}
-
-/// Makes the folder, writes beside the target and renames, so that a reader never sees half a file.
-pub fn write_file(path: &Path, text: &str) -> Result<(), StoreError> {
-    let write = || {
-        // A device or a pipe, such as /dev/stdout, cannot be replaced.
-        if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
-            return fs::write(path, text);
-        }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path).map(drop).map_err(io::Error::from)
-    };
-    write().map_err(io_error(path))
 }

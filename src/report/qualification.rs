@@ -3,7 +3,7 @@
 use super::document::{Block, Document};
 use super::table::Table;
 use super::wording::{EMULATED, cell, list, only_if};
-use crate::record::qualification::{Criterion, Grade, Qualification};
+use crate::record::qualification::{Criterion, Grade, PlannedQualification, Qualification, StageOutcome};
 use crate::record::result::Origin;
 use crate::spec::units::rounded;
 
@@ -27,9 +27,27 @@ pub fn document(qualification: &Qualification) -> Document {
         "{}: {passed} checks passed, {failed} failed and {skipped} were skipped. r* by sweep: {r_stars}.",
         qualification.device
     );
+    let unfinished = qualification.stages.iter().filter(|stage| stage.outcome != Some(StageOutcome::Finished));
+    let unfinished = list(unfinished.map(|stage| &stage.name));
+    let lack = only_if(qualification.partial, format!("These stages did not fit in --within: {unfinished}."));
     let emulated = only_if(qualification.origin == Origin::Emulated, EMULATED);
     let mut document = Document::default();
     document.add("", [checks.table.left_aligned().into(), Block::List(missed.collect())]);
-    document.add("", [conclusion, emulated].map(Block::Text));
+    document.add("", [conclusion, lack, emulated].map(Block::Text));
+    document
+}
+
+/// What `--dry-run` prints.
+pub fn planned(plan: &PlannedQualification) -> Document {
+    let stages = Table::of(&plan.stages)
+        .column("Stage", |stage| &stage.name)
+        .column("Expected time", |stage| format!("{:.0} s", stage.expected_s));
+    let total = format!("{}: about {:.0} s for all stages.", plan.device, plan.expected_s);
+    let compiling = plan.compiles.iter().map(|compiles| {
+        format!("Compiling {} kernels first takes about {:.0} s on this host.", compiles.kernels, compiles.expected_s)
+    });
+    let mut document = Document::default();
+    document.add("", [stages.table]);
+    document.add("", [total].into_iter().chain(compiling).map(Block::Text));
     document
 }

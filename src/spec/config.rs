@@ -81,10 +81,14 @@ pub struct Sweep {
     pub deadline_s: f64,
     pub rotate: bool,
     pub rotation_caches: f64,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub uniform_operands: bool,
     pub ignore_tenants: bool,
     pub decode_tokens: u32,
     pub seed: u64,
     pub most_thresholds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub most_launch_rows: Option<u32>,
     pub probes: bool,
     pub uneven: Uneven,
     /// The tokens of each expert in one layer, from `--load`.
@@ -115,10 +119,12 @@ impl Default for Sweep {
             deadline_s: 30.0,
             rotate: true,
             rotation_caches: 3.0,
+            uniform_operands: false,
             ignore_tenants: false,
             decode_tokens: DECODE_TOKENS,
             seed: 1,
             most_thresholds: None,
+            most_launch_rows: None,
             probes: true,
             uneven: Uneven::default(),
             load: Vec::new(),
@@ -162,8 +168,13 @@ impl Config {
 
 fn parse(text: &str) -> Result<ConfigFile, InputError> {
     parse_toml(text, |root| {
-        let example =
-            Sweep { expert_size: Some(ExpertSize { hidden: 1, intermediate: 1 }), load: vec![1.0], ..Sweep::default() };
+        let example = Sweep {
+            expert_size: Some(ExpertSize { hidden: 1, intermediate: 1 }),
+            load: vec![1.0],
+            uniform_operands: true,
+            most_launch_rows: Some(1),
+            ..Sweep::default()
+        };
         check_spelling(root, &ConfigFile { gpu: Some(example.clone()), cpu: Some(example) })?;
         let mut file: ConfigFile = deserialize(root)?;
         for (table, sweep) in [("gpu", &mut file.gpu), ("cpu", &mut file.cpu)] {

@@ -169,6 +169,8 @@ pub struct Cell {
 pub struct Workspace {
     pub precision: Precision,
     pub seed: u64,
+    /// Whether a GPU's operands use every code alike, in place of quantised Gaussians.
+    pub uniform_operands: bool,
     pub pools: Vec<WeightPool>,
     pub rows: u64,
     pub inputs: u64,
@@ -186,7 +188,8 @@ pub struct WeightPool {
 
 impl Workspace {
     pub fn holding(precision: Precision, seed: u64, works: impl IntoIterator<Item = Work>) -> Self {
-        let mut space = Self { precision, seed, pools: Vec::new(), rows: 0, inputs: 0, outputs: 0 };
+        let mut space =
+            Self { precision, seed, uniform_operands: false, pools: Vec::new(), rows: 0, inputs: 0, outputs: 0 };
         for work in works {
             let (rows, experts) = (work.padded_rows(), u64::from(work.experts()));
             space.rows = space.rows.max(rows);

@@ -186,7 +186,7 @@ fn a_call_that_never_returns_or_crashes_ends_the_run_at_its_deadline_but_nvml_do
     let cases = [
         ("", "stall=cuInit", 1, "hung while starting: no answer within 20 s"),
         ("", "stall=cuGraphLaunch", 1, "hung while being set up: no answer within 20 s"),
-        ("", "stall=cuEventSynchronize:9", 1, "no answer within 5 s (down GEMM"),
+        ("", "stall=cuGraphUpload:4", 1, "no answer within 5 s (down GEMM"),
         ("", "abort=cuMemAlloc", 1, "the worker died (signal: 6"),
         ("", "stall=nvmlDeviceGetTemperature", INCONCLUSIVE, "NVML hung: no answer within 5 s"),
         ("", "abort=nvmlInit", INCONCLUSIVE, "NVML faulted: the worker died"),

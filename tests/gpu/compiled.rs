@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Machine, Outcome, TINY, items};
+use crate::harness::{Machine, Outcome, SHORT, TINY, assert_within, items};
 
 pub const NVRTC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.toolchain/nvrtc/lib/libnvrtc.so.13");
 pub const SHARED_CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels");
@@ -103,4 +103,18 @@ fn without_nvrtc_or_with_no_jit_the_embedded_kernel_runs_and_the_result_says_so(
         assert_eq!(machine.result()["kernels"][0]["compiled_shape"], false);
         assert!(!machine.path("cache").exists());
     }
+}
+
+/// Without a gate both GEMMs have one shape, and each expert count and tile is one kernel to compile.
+#[test]
+fn the_compiled_deepgemm_recovers_a_planted_r_star() {
+    let model = r#"{"model_type": "ungated", "num_local_experts": 4, "num_experts_per_tok": 2, "hidden_size": 256,
+                    "intermediate_size": 256, "num_hidden_layers": 1, "mlp_hidden_act": "relu2"}"#;
+    let config = SHORT.replace("[16, 64, 128]", "[64, 128]");
+    let machine = Machine::new("--gbps 4 --tflops 1.6").with_config(&config);
+    fs::write(machine.path("config.json"), model).unwrap();
+    let arguments = "run sweep.toml --kernel deepgemm --model config.json --out out --json";
+    let result = rstar(&machine, NVRTC, SHARED_CACHE, arguments).exits(0).json();
+    assert_eq!(json!([result["kernels"][0]["compiler"], result["fits"][0]["tiles"]]), json!(["NVRTC 13.0", "tuned"]));
+    assert_within(&result["fits"][0]["r_star"], 0.53125 / 2.0 * 1600.0 / 4.0, 0.1);
 }

@@ -108,3 +108,16 @@ fn a_user_can_overrule_the_tenant_check_on_the_record() {
     assert_eq!((&result["config"]["ignore_tenants"], items(&result["ignored_tenants"]).len()), (&json!(true), 2));
     machine.rstar("fit out").exits(0).says("overruled");
 }
+
+#[test]
+fn memory_that_is_slow_to_come_back_from_rstars_own_worker_is_no_tenant() {
+    let machine = Machine::new("--fault slow-free=20").with_config(TINY);
+    assert_eq!(machine.sweep("--json").exits(3).json()["tenants"], json!([]));
+}
+
+#[test]
+fn a_tenant_that_comes_during_the_run_is_still_seen() {
+    let machine =
+        Machine::new("--fault late-tenant=0").with_config(&TINY.replace("[gpu.links]", "deadline_s = 5\n[gpu.links]"));
+    assert_eq!(machine.sweep("--json").exits(3).json()["tenants"][0]["seen"], "after");
+}

@@ -7,7 +7,7 @@ use crate::harness::{Machine, Outcome, RSTAR};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// Too few rows for an r*. Samples are long, so that a busy host does not fail the timer check.
+/// Too few rows for an r*.
 const CONFIG: &str = "[gpu]
 expert_size = { hidden = 256, intermediate = 128 }
 experts = [4]

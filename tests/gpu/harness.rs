@@ -163,7 +163,7 @@ fn free_address() -> String {
     addresses.take(300).find(|address| TcpListener::bind(address).is_ok()).expect("no port is free")
 }
 
-/// Emulated runs mostly sleep, so several share a core.
+/// Some runs wait for a deadline or for each other, so several share a core.
 pub fn in_parallel<C: Sync, T: Send>(cases: &[C], run: impl Fn(&C) -> T + Sync) -> Vec<T> {
     let threads = rayon::ThreadPoolBuilder::new().num_threads(6).build().unwrap();
     threads.install(|| cases.par_iter().with_max_len(1).map(&run).collect())

@@ -17,12 +17,14 @@ fn visits(journal: &str) -> Vec<Value> {
 
 #[test]
 fn a_killed_run_resumes_where_it_stopped() {
-    let machine = Machine::new("").with_config(SHORT);
+    let mut machine = Machine::new("--pause-flag paused --fault pause=cuGraphUpload:85").with_config(SHORT);
     let mut run = machine.command("run sweep.toml --out out --kernel deepgemm").stderr(Stdio::null()).spawn().unwrap();
-    wait_until("some points are measured", || machine.journal().matches("{\"visit\"").count() >= 5);
+    wait_until("the run is under way", || machine.path("paused").exists());
     run.kill().unwrap();
     run.wait().unwrap();
+    machine.change("");
     let kept = machine.journal();
+    assert!((5..48).contains(&visits(&kept).len()), "{}", visits(&kept).len());
     assert!(!machine.path("out/result.json").exists());
     write!(OpenOptions::new().append(true).open(machine.path("out/journal.jsonl")).unwrap(), "{{\"visit\":{{\"ca")
         .unwrap();

@@ -183,3 +183,16 @@ fn a_scope_that_no_kernel_has_is_refused_or_noted() {
     machine.sweep("--scope gemm,layer --kernel cublaslt --dry-run").exits(0).says("runs a whole bf16 layer");
     machine.sweep("--scope layers").exits(2).says("possible values");
 }
+
+/// A stage that is replayed alone finds its own activations in L2. A whole layer's do not all fit, and then they miss.
+#[test]
+fn a_layer_takes_longer_than_its_stages_only_where_its_activations_outgrow_l2() {
+    let config = FEW.replace("256 }", "128 }").replace("[8]", "[4]").replace("rows = [1]", "rows = [640]");
+    let config = config.replace("[16]", "[128]").replace("rotate = false\n", "");
+    let ratios = in_parallel(&[4, 8], |mib| {
+        let machine = Machine::new(&format!("--gpu h100 --l2-mb {mib}")).with_config(&config);
+        let layer = machine.sweep("--scope layer --json").exits(3).json()["layers"][0].take();
+        number(&layer["time_us"]) / stage_sum(&layer)
+    });
+    assert!(ratios[0] > 1.5 && (ratios[1] - 1.0).abs() < 0.01, "{ratios:?}");
+}

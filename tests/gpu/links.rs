@@ -169,3 +169,10 @@ fn a_timer_that_disagrees_with_the_host_leaves_links_unfitted() {
     machine.sweep("").exits(3).says("No link was fitted: the GPU's timer disagrees");
     assert_eq!((&machine.result()["links"], &machine.result()["groups"]), (&json!([]), &json!([])));
 }
+
+#[test]
+fn a_link_whose_time_hardly_grows_is_refused_by_name_with_its_bound() {
+    let machine = Machine::new("--gpus 2 --nccl none --link-gbps 50");
+    let said = machine.with_config(&TINY.replace("tokens = [1]", "tokens = [1, 4, 16]")).sweep("").exits(3);
+    said.says("native dispatch on 2 GPUs: refused, since its time only goes from").says("It carries at least");
+}

@@ -67,3 +67,27 @@ fn a_sweep_is_cut_to_the_memory_that_is_free_and_a_resumed_run_keeps_its_points(
     assert_eq!((&machine.result()["points"], items(&result["points"]).len()), (&result["points"], 1));
     assert_eq!(items(&machine.sweep("--dry-run --json").json()["points"]).len(), 2);
 }
+
+#[test]
+fn a_named_model_is_timed_in_its_checkpoints_precision_or_not_at_all() {
+    let dry_run =
+        |gpu: &str, flags: &str| Machine::new(&format!("--gpu {gpu}")).rstar(&format!("run --dry-run --json {flags}"));
+    for (gpu, flags, precision) in [
+        ("b200", "", "fp4-fp8"),
+        ("h100", "", "fp8"),
+        ("b200", "--model deepseek-v3", "fp8"),
+        ("h100", "--model qwen3-235b", "bf16"),
+        ("h100", "--model qwen3-235b --precision fp8", "fp8"),
+    ] {
+        assert_eq!(dry_run(gpu, flags).exits(0).json()["precision"], precision, "{gpu} {flags}");
+    }
+    for (gpu, flags, own, other) in [
+        ("h100", "--model deepseek-v4-pro", "fp4-fp8", "fp8 or bf16"),
+        ("b200", "--model kimi-k2.5", "int4-bf16", "fp4-fp8 or"),
+        ("h100", "--model qwen3-235b --kernel native", "bf16", "fp8"),
+        ("h100", "--model deepseek-v3 --device cpu", "fp8", "f32"),
+    ] {
+        let refusal = dry_run(gpu, flags).exits(2).says(&format!("are in {own}"));
+        refusal.says(&format!("--precision {other}")).says("--adapter");
+    }
+}

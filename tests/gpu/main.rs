@@ -18,6 +18,7 @@ mod native;
 mod nodes;
 mod pitfalls;
 mod planted;
+mod power;
 mod qualify;
 mod races;
 mod released;

@@ -96,24 +96,25 @@ fn the_output_is_right_in_other_orders_of_completion() {
 #[test]
 fn the_check_fails_if_the_emulator_misreads_any_mode_that_only_this_kernel_uses() {
     on_four_gpus();
-    // Some end in a fault or a deadlock, which on a busy host the deadline may find first.
-    let (wrong, stopped) = ("gave wrong output", "FAILED: megamoe layer");
+    let (wrong, faults) = ("megamoe layer gave wrong output", "megamoe layer faulted");
     let modes = [
         ("add.f32.bf16", wrong),
         ("f32x2", wrong),
         ("bf16x2", wrong),
-        ("fns", stopped),
+        ("fns", faults),
         ("bulk-load", wrong),
         ("bulk-store", wrong),
         ("stmatrix.b8", wrong),
         ("4d", wrong),
         ("swizzle-64", wrong),
-        ("st.async", stopped),
-        ("st.bulk", stopped),
-        ("gridid", stopped),
+        ("st.async", faults),
+        ("st.bulk", faults),
+        ("gridid", faults),
     ];
     in_parallel(&modes, |(mode, outcome)| {
-        let machine = machine(&format!("--fault misread={mode}"), &FEW.replace("[1, 8]", "[8]"));
+        // The emulator finds a deadlock by counting, however long that takes on this host.
+        let config = FEW.replace("[1, 8]", "[8]").replace("deadline_s = 30", "deadline_s = 3600");
+        let machine = machine(&format!("--fault misread={mode}"), &config);
         sweep(&machine, "").exits(1).says(outcome);
         assert_eq!(machine.result()["layers"], json!([]), "{mode}");
     });

@@ -142,7 +142,8 @@ fn a_launchers_leftover_variables_stop_no_run_that_needs_no_other_rank() {
 
 #[test]
 fn a_late_tenant_on_another_ranks_gpu_reaches_rank_0() {
-    let machine = Machine::new("--gpus 2 --fault late-tenant=1").with_config(TINY);
+    let machine = Machine::new("--gpus 2 --fault late-tenant=1");
+    let machine = machine.with_config(&TINY.replace("[gpu.links]", "deadline_s = 8\n[gpu.links]"));
     by_hand(&machine, &["", ""]).remove(0).exits(3);
     let tenants = machine.result()["communication"]["tenants"].take();
     assert_eq!((items(&tenants).len(), &tenants[0][0], &tenants[0][1]["seen"]), (1, &json!(1), &json!("after")));

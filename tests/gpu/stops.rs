@@ -80,9 +80,11 @@ fn ctrl_c_or_sigterm_writes_a_partial_result_and_ends_by_that_signal() {
 #[test]
 fn a_worker_that_something_else_kills_costs_no_kernel_its_points() {
     let (mut machine, run) = stalled_midway();
-    // Of the two workers, only the one that measures has a second thread, which polls NVML.
-    let threads = |process: &i32| fs::read_dir(format!("/proc/{process}/task")).unwrap().count();
-    let worker = machine.processes().into_iter().filter(|&process| process != run.id() as i32).max_by_key(threads);
+    // Of the two workers, the one that measures holds the operands, and so the most pages.
+    let pages = |process: &i32| {
+        fs::read_to_string(format!("/proc/{process}/statm")).unwrap().split(' ').nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let worker = machine.processes().into_iter().filter(|&process| process != run.id() as i32).max_by_key(pages);
     kill_process(Pid::from_raw(worker.unwrap()).unwrap(), Signal::KILL).unwrap();
     Outcome::from(run.wait_with_output().unwrap()).exits(1).says("something else ended it");
     assert_partial(&machine.result(), "SIGKILL");
@@ -133,13 +135,14 @@ fn a_killed_runs_journal_gives_its_result_without_a_gpu_and_replaces_none() {
 
 #[test]
 fn a_suspended_run_takes_no_kernel_for_hung() {
-    let config = TINY.replace("heat_ms = 0", "heat_ms = 1000\ndeadline_s = 5");
-    let machine = Machine::new("").with_config(&config);
+    let machine = Machine::new("--pause-flag paused --fault pause=cuGraphUpload:3");
+    let machine = machine.with_config(&TINY.replace("[gpu.links]", "deadline_s = 5\n[gpu.links]"));
     let run = start(&machine, RUN);
-    wait_until("the heating starts", || machine.journal().matches("{\"trial\"").count() == 2);
+    wait_until("a request is open", || machine.path("paused").exists());
     let group = Pid::from_child(&run);
     kill_process_group(group, Signal::STOP).unwrap();
     sleep(Duration::from_secs(7));
+    fs::remove_file(machine.path("paused")).unwrap();
     kill_process_group(group, Signal::CONT).unwrap();
     Outcome::from(run.wait_with_output().unwrap()).exits(3);
 }
@@ -166,8 +169,9 @@ fn a_full_disk_leaves_the_earlier_result_whole() {
     let machine = Machine::new("").with_config(TINY);
     machine.sweep("").exits(3);
     let (result, journal) = (machine.result(), machine.journal());
-    std::os::unix::fs::symlink("/dev/full", machine.path("out/result.json.partial")).unwrap();
-    machine.sweep("--resume").exits(2).says("No space left on device").says("Both GEMMs");
+    let limited = format!("ulimit -f 1 && exec \"$0\" {RUN} --resume");
+    let outcome = Outcome::from(machine.program("bash").args(["-c", &limited, RSTAR]).output().unwrap());
+    outcome.exits(2).says("result.json: File too large").says("Both GEMMs");
     assert_eq!(machine.result(), result);
     machine.sweep("--resume").exits(3);
     assert_eq!((&machine.result()["points"], machine.journal()), (&result["points"], journal));
@@ -245,7 +249,7 @@ fn a_run_killed_at_50_seeded_moments_resumes_with_every_step_done_once() {
     while stopped < 50 {
         let signals = [Signal::KILL, Signal::KILL, Signal::TERM, Signal::INT];
         let moment =
-            |_| (signals[random.usize(..4)], random.usize(..lines), Duration::from_micros(random.u64(..30_000)));
+            |_| (signals[random.usize(..4)], random.usize(..lines), Duration::from_micros(random.u64(..3_000)));
         let moments: Vec<_> = (stopped..50).map(moment).collect();
         for done in in_parallel(&moments, |moment| stop_and_resume(moment, &config)).into_iter().flatten() {
             assert_eq!(done, expected);

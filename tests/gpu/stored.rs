@@ -107,33 +107,46 @@ fn rewrite(machine: &Machine, lines: &[Value]) {
         .unwrap();
 }
 
-/// Points of two builds must not mix, so the journal is first made to name this build and its kernels.
+fn link_names(result: &Value) -> Vec<Value> {
+    items(&result["links"]).iter().map(|link| json!([link["kernel"], link["op"]])).collect()
+}
+
+/// Points of two builds or methods must not mix. What an older one left unfinished still replays, with every point.
 #[test]
 fn a_stored_journal_is_resumed_by_its_own_build_only() {
-    let machine =
-        holding("--gpus 2", "run/journal.jsonl").with_config(&fs::read_to_string(fixture("run/sweep.toml")).unwrap());
+    let config = fs::read_to_string(fixture("run/sweep.toml")).unwrap();
+    let machine = holding("--gpus 2", "run/journal.jsonl").with_config(&config);
     let (mut lines, now) = (lines(&machine), machine.sweep("--dry-run --json").exits(0).json());
     lines.truncate(lines.len() - 5);
-    lines[0]["setup"]["build"]["rstar"] = json!("0.0.0");
-    rewrite(&machine, &lines);
-    machine.sweep("--resume").exits(2).says("its build of rstar differs");
-
-    for part in ["build", "kernels", "datasheet"] {
-        lines[0]["setup"][part] = now[part].clone();
+    for difference in ["build of rstar", "method of timing"] {
+        rewrite(&machine, &lines);
+        let kept = machine.journal();
+        machine.sweep("--resume").exits(2).says(&format!("its {difference} differs"));
+        assert_eq!(machine.journal(), kept);
+        // Two builds from edited sources can have one name.
+        lines[0]["setup"]["build"] = now["build"].clone();
     }
-    rewrite(&machine, &lines);
-    let kept = machine.journal();
-    machine.sweep("--resume").exits(0).says("native dispatch_dedup on 2 GPUs: refused");
-    let (old, new) = (stored("run/result.json"), machine.result());
-    assert_kept(&old["points"], &new["points"], "", &[]);
-    assert!(machine.journal().starts_with(&kept));
-    assert_eq!(items(&new["communication"]["points"]).len(), items(&old["communication"]["points"]).len());
-    // The stored dispatch has no routing in its time. The one curve that now mixes both kinds is no line.
-    let names =
-        |result: &Value| Vec::from_iter(items(&result["links"]).iter().map(|link| json!([link["kernel"], link["op"]])));
-    let mut unmixed = names(&old);
-    unmixed.retain(|name| *name != json!(["native", "dispatch_dedup"]));
-    assert_eq!(names(&new), unmixed);
+    machine.rstar("run --replay --out out").exits(1).says("before the run would have");
+    let (old, replayed) = (stored("run/result.json"), machine.result());
+    assert_kept(&old["points"], &replayed["points"], "", &[]);
+    let link_points = |result: &Value| items(&result["communication"]["points"]).len();
+    assert_eq!((link_points(&replayed), &replayed["method"]), (link_points(&old) - 5, &json!(1)));
+
+    let own = Machine::new("--gpus 2").with_config(&config);
+    own.sweep("").exits(0);
+    let (whole, lines) = (own.result(), self::lines(&own));
+    fs::remove_file(own.path("out/result.json")).unwrap();
+    rewrite(&own, &lines[..lines.len() - 5]);
+    let kept = own.journal();
+    own.sweep("--resume").exits(0);
+    let resumed = own.result();
+    assert!(own.journal().starts_with(&kept) && resumed["points"] == whole["points"]);
+    assert_eq!(link_points(&resumed), link_points(&old));
+    assert_eq!(link_names(&resumed), link_names(&old));
+
+    let verdict = own.rstar(&format!("compare {} out --json", fixture("run").display())).exits(3);
+    let verdict = verdict.says("timed by method 1 and the new result by method 2").json();
+    assert!(items(&verdict["figures"]).iter().all(|figure| figure["verdict"] == "inconclusive"), "{verdict}");
 }
 
 #[test]

@@ -15,6 +15,7 @@ class Cuda:
 
     def __init__(cuda):
         cuda.now_ms, cuda.captured, cuda.sync_mode = 0, None, "default"
+        cuda.waited_for_ms = 0
         cuda.set_device = cuda.set_stream = cuda.Stream = cuda.synchronize = cuda._sleep = lambda *_: None
         cuda.device_count = cuda.is_available = lambda: 1
 
@@ -38,6 +39,12 @@ class Cuda:
 
             def record(self):
                 self.at_ms = cuda.now_ms
+
+            def query(self):
+                return self.at_ms <= cuda.waited_for_ms
+
+            def synchronize(self):
+                cuda.waited_for_ms = self.at_ms
 
             def elapsed_time(self, end):
                 return end.at_ms - self.at_ms
@@ -68,6 +75,19 @@ class Timing(unittest.TestCase):
             self.assertEqual(self.timer.replay(2)["times"], [6000, 6000])
             # One turn warms up.
             self.assertEqual(ran, [0, 1, 2] * 5)
+
+    def test_samples_stay_queued_ahead_from_batch_to_batch_and_from_round_to_round(self):
+        copies = [lambda: self.cuda.queue(lambda: None)]
+        for _ in range(2):
+            self.timer.record(copies, 2, direct=False)
+            for _ in range(2):
+                batch = self.timer.replay(2, 3)
+                self.assertEqual((batch["times"], batch["idle"]), ([2000, 2000], 0))
+                self.assertEqual(self.cuda.now_ms - self.cuda.waited_for_ms, 6)
+        # The GPU runs dry, and stands idle for 5 ms.
+        self.cuda.now_ms += 5
+        batch = self.timer.replay(4, 3)
+        self.assertEqual((batch["times"], batch["idle"]), ([2000] * 4, 5000))
 
     def test_a_kernel_that_waits_for_the_gpu_or_breaks_a_capture_is_launched_directly(self):
         def launch(fails):

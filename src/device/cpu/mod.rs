@@ -17,7 +17,7 @@ use self::contention::Contention;
 use self::gemm::{CHUNK_DEPTH, PANEL_COLUMNS, Panel, pack_inputs};
 use self::simd::{Floats, lanes};
 use super::random::{Format, Stream};
-use super::{Batch, Device, DeviceError, Output, pool_for, unplanned};
+use super::{Batch, Device, DeviceError, Output, Replays, pool_for, unplanned};
 use crate::spec::hardware::{Kernel, Role, Sensors, Tile};
 use crate::spec::model::GemmShape;
 use crate::spec::precision::Precision;
@@ -161,7 +161,7 @@ impl Device for Cpu {
         Ok(launches)
     }
 
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError> {
+    fn replay(&mut self, Replays { samples, .. }: Replays) -> Result<Batch, DeviceError> {
         let (work, launches) = self.recorded.clone().ok_or_else(|| unplanned("nothing was recorded"))?;
         let pool = pool_for(&self.workspace, &work)?;
         let mut contention = std::mem::take(&mut self.contention);

@@ -14,8 +14,22 @@ pub struct Buffer {
     stream: Arc<CudaStream>,
     base: u64,
     len: u64,
-    is_owned: bool,
+    tenure: Tenure,
 }
+
+/// What dropping a buffer must do.
+#[derive(PartialEq)]
+enum Tenure {
+    /// Wait for the stream, and free the memory.
+    Owned,
+    /// Wait for the stream, so that the memory can be unmapped.
+    Borrowed,
+    /// Nothing, since the whole waits.
+    Part,
+}
+
+/// The driver queues a copy from pageable memory up to this size. For a larger one it may wait for the stream.
+const LARGEST_QUEUED_WRITE: usize = 64 << 10;
 
 impl Buffer {
     /// The length is rounded up to whole 64-bit words.
@@ -23,7 +37,7 @@ impl Buffer {
         let len = len.max(1).next_multiple_of(8);
         // SAFETY: the memory is only ever read as bytes, so it need not be initialised.
         match unsafe { result::malloc_sync(len as usize) } {
-            Ok(base) => Ok(Self { stream: stream.clone(), base, len, is_owned: true }),
+            Ok(base) => Ok(Self { stream: stream.clone(), base, len, tenure: Tenure::Owned }),
             Err(error) if error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError::Unusable(format!(
                 "the GPU has no room for another {}; stop what else uses it, or sweep fewer experts or rows",
                 Bytes(len)
@@ -40,17 +54,17 @@ impl Buffer {
     /// # Safety
     /// `len` bytes at `base` must stay mapped in this context for as long as the result is used.
     pub unsafe fn borrowed(stream: &Arc<CudaStream>, base: u64, len: u64) -> Self {
-        Self { stream: stream.clone(), base, len, is_owned: false }
+        Self { stream: stream.clone(), base, len, tenure: Tenure::Borrowed }
     }
 
     /// # Safety
     /// This buffer's memory must outlive the result.
     pub unsafe fn part(&self, offset: u64, len: u64) -> Result<Self, DeviceError> {
-        Ok(Self { stream: self.stream.clone(), base: self.span(offset, len)?, len, is_owned: false })
+        Ok(Self { stream: self.stream.clone(), base: self.span(offset, len)?, len, tenure: Tenure::Part })
     }
 
     pub fn never_freed(mut self) -> Self {
-        self.is_owned = false;
+        self.tenure = Tenure::Borrowed;
         self
     }
 
@@ -74,12 +88,18 @@ impl Buffer {
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), DeviceError> {
-        let target = self.span(offset, bytes.len() as u64)?;
-        if !bytes.is_empty() {
-            // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
-            unsafe { result::memcpy_htod_async(target, bytes, self.stream.cu_stream()) }.named("cuMemcpyHtoDAsync")?;
-        }
+        self.queue_write(offset, bytes)?;
         wait_for(&self.stream)
+    }
+
+    /// Writes in the order of the stream, and waits for nothing.
+    pub fn queue_write(&self, offset: u64, bytes: &[u8]) -> Result<(), DeviceError> {
+        let start = self.span(offset, bytes.len() as u64)?;
+        for (target, piece) in (start..).step_by(LARGEST_QUEUED_WRITE).zip(bytes.chunks(LARGEST_QUEUED_WRITE)) {
+            // SAFETY: the span is within this allocation, and the driver copies pageable memory before it returns.
+            unsafe { result::memcpy_htod_async(target, piece, self.stream.cu_stream()) }.named("cuMemcpyHtoDAsync")?;
+        }
+        Ok(())
     }
 
     /// The two ranges must not overlap, or the bytes copied are undefined.
@@ -90,12 +110,17 @@ impl Buffer {
     }
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        self.read_on(&self.stream, offset, bytes)
+    }
+
+    /// Waits for the work of `stream` alone.
+    pub fn read_on(&self, stream: &CudaStream, offset: u64, bytes: &mut [u8]) -> Result<(), DeviceError> {
         let source = self.span(offset, bytes.len() as u64)?;
         if !bytes.is_empty() {
             // SAFETY: the span is within this allocation, and `bytes` outlives the copy because of the wait below.
-            unsafe { result::memcpy_dtoh_async(bytes, source, self.stream.cu_stream()) }.named("cuMemcpyDtoHAsync")?;
+            unsafe { result::memcpy_dtoh_async(bytes, source, stream.cu_stream()) }.named("cuMemcpyDtoHAsync")?;
         }
-        wait_for(&self.stream)
+        wait_for(stream)
     }
 
     pub fn items<T: bytemuck::Pod>(&self, offset: u64, count: usize) -> Result<Vec<T>, DeviceError> {
@@ -124,9 +149,11 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // Either call fails only in a context that has already faulted, where nothing is left to save.
-        _ = self.stream.synchronize();
-        if self.is_owned {
-            // SAFETY: `base` came from cuMemAlloc, is freed only here, and the one stream that used it is idle.
+        if self.tenure != Tenure::Part {
+            _ = self.stream.synchronize();
+        }
+        if self.tenure == Tenure::Owned {
+            // SAFETY: `base` came from cuMemAlloc, is freed only here, and the streams that used it are idle.
             _ = unsafe { result::free_sync(self.base) };
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+pub use super::blob::Blob;
 use crate::device::DeviceError;
 use crate::spec::precision::Precision;
 use crate::spec::tables::deepgemm::Instance;
@@ -33,16 +34,18 @@ pub struct Kernels {
 /// All that NVRTC needs to compile DeepGEMM.
 pub struct Headers {
     pub digest: &'static str,
-    /// Each name as it is included, and its text.
-    pub files: &'static [(&'static str, &'static str)],
+    /// Each name as it is included.
+    pub names: &'static [&'static str],
+    /// Their texts in that order, each ended by a NUL.
+    pub texts: Blob,
 }
 
 /// A kernel that runs on any GPU from Ampere on.
 pub struct Portable {
     pub entry: &'static str,
-    pub blackwell: &'static [u8],
-    pub hopper: &'static [u8],
-    pub ptx: &'static str,
+    pub blackwell: Blob,
+    pub hopper: Blob,
+    pub ptx: Blob,
 }
 
 /// A pure tensor-core loop.
@@ -50,7 +53,7 @@ pub struct MatrixLoop {
     pub architecture: Architecture,
     pub precision: Precision,
     pub entry: &'static str,
-    pub cubin: &'static [u8],
+    pub cubin: Blob,
 }
 
 /// One GEMM kernel. `build/tables/deepgemm.rs` and `build/native.rs` explain the values.
@@ -70,11 +73,11 @@ pub struct Variant {
     pub shared_bytes: u32,
     pub largest_k: u32,
     pub entry: &'static str,
-    pub cubin: &'static [u8],
+    pub cubin: Blob,
 }
 
 impl Variant {
-    pub fn of_deepgemm(instance: Instance, entry: &'static str, cubin: &'static [u8]) -> Self {
+    pub fn of_deepgemm(instance: Instance, entry: &'static str, cubin: Blob) -> Self {
         let (Instance { architecture, precision, tile_tokens, tile_columns, .. }, pipeline) =
             (instance, instance.pipeline());
         Self {

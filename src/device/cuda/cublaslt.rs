@@ -96,6 +96,11 @@ pub fn version() -> Result<String, String> {
     Ok(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
 }
 
+/// A dry run for a GPU of the catalogue assumes that its machine has the library.
+fn version_for(hardware: &Hardware) -> Result<String, String> {
+    if hardware.is_installed_gpu() { version() } else { Ok("as installed".into()) }
+}
+
 fn precisions(hardware: &Hardware) -> impl Iterator<Item = Precision> {
     let capability = hardware.gpu.as_ref().map(|gpu| gpu.compute_capability);
     let oldest = [(Precision::Fp8, (8, 9)), (Precision::Bf16, (8, 0))];
@@ -110,7 +115,7 @@ impl Backend for CublasLt {
     }
 
     fn kernels(&self, hardware: &Hardware, _jit: bool) -> Vec<Kernel> {
-        let Ok(version) = version() else { return Vec::new() };
+        let Ok(version) = version_for(hardware) else { return Vec::new() };
         let tiles = ALGORITHMS.map(|name| Tile::new(name, 1));
         let kernel = |precision| Kernel {
             even_only: true,
@@ -121,7 +126,9 @@ impl Backend for CublasLt {
     }
 
     fn absence(&self, hardware: &Hardware, precision: Option<Precision>, _jit: bool) -> Option<String> {
-        precisions(hardware).find(|&own| precision.is_none_or(|wanted| wanted == own)).and_then(|_| version().err())
+        precisions(hardware)
+            .find(|&own| precision.is_none_or(|wanted| wanted == own))
+            .and_then(|_| version_for(hardware).err())
     }
 
     fn open(&self, context: Context) -> Result<Box<dyn GemmRunner>, DeviceError> {

@@ -6,13 +6,11 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
 
 use super::built::built;
+use super::host_clock;
 use super::status::{Named, explain};
 use crate::device::DeviceError;
 use crate::spec::hardware::{GpuDetails, Hardware};
 use crate::spec::units::{Bytes, Mhz, Tbps};
-
-/// The emulator exports this, so that nothing it produces can pass as measured.
-const EMULATOR_MARKER: &str = "rstar_emulated_driver";
 
 /// A CUDA release as the driver counts them: 13010 is 13.1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,7 +112,7 @@ pub fn describe(index: u32) -> Result<Hardware, DeviceError> {
         driver: None,
         power_limit_w: None,
         is_slice: name.contains(" MIG "),
-        is_emulated: is_emulated(),
+        is_emulated: host_clock::is_emulated(),
         uuid,
     };
     Ok(Hardware {
@@ -124,11 +122,6 @@ pub fn describe(index: u32) -> Result<Hardware, DeviceError> {
         memory_bytes: Bytes(memory as u64),
         gpu: Some(gpu),
     })
-}
-
-fn is_emulated() -> bool {
-    // SAFETY: `start` found the library, and the symbol is only looked up, never used.
-    unsafe { sys::culib().get::<*const ()>(EMULATOR_MARKER).is_ok() }
 }
 
 #[cfg(test)]

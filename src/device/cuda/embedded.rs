@@ -87,7 +87,7 @@ impl Loaded {
             variant.threads,
             variant.shared_bytes,
         );
-        Function::of_cubin(&self.context.stream, variant.cubin, variant.entry, grid.with_dependent_launch())
+        Function::of_cubin(&self.context.stream, &variant.cubin.bytes(), variant.entry, grid.with_dependent_launch())
     }
 
     pub fn gemm<'a>(

@@ -9,7 +9,7 @@ use super::layout::Scaled;
 use super::native::{Open, PARTIALS_BYTES};
 use super::operands::check_variety;
 use super::{Gpu, describe, kernels};
-use crate::device::{Device, Output};
+use crate::device::{Device, Output, Replays};
 use crate::spec::hardware::{Kernel, Role, Tile};
 use crate::spec::model::GemmShape;
 use crate::spec::precision::Precision;
@@ -43,7 +43,7 @@ fn open(precision: Precision, experts: u32) -> Gpu {
 /// Bytes or FLOPs a second, once the cache has settled.
 fn rate(gpu: &mut Gpu, probe: Probe) -> Option<f64> {
     let (launches, amount) = gpu.record_probe(probe, 2).unwrap()?;
-    let sample = gpu.replay(2).unwrap().times[1];
+    let sample = gpu.replay(Replays { samples: 2, ahead: 0 }).unwrap().times[1];
     Some(f64::from(launches) * amount / (sample.0 * 1e-6))
 }
 

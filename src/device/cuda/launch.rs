@@ -59,9 +59,9 @@ impl Function {
     ) -> Result<Self, DeviceError> {
         let (major, minor) = stream.context().compute_capability().named("cuDeviceGetAttribute")?;
         let image = match Architecture::of((major as u32, minor as u32)) {
-            Some(Architecture::Blackwell) => Ptx::from_binary(kernel.blackwell.to_vec()),
-            Some(Architecture::Hopper) => Ptx::from_binary(kernel.hopper.to_vec()),
-            None => Ptx::from_src(kernel.ptx),
+            Some(Architecture::Blackwell) => Ptx::from_binary(kernel.blackwell.bytes().into()),
+            Some(Architecture::Hopper) => Ptx::from_binary(kernel.hopper.bytes().into()),
+            None => Ptx::from_src(kernel.ptx.text()),
         };
         let function = load(stream, image, kernel.entry)
             .map_err(refusal("the driver cannot load this build's kernels", "try a newer one"))?;

@@ -4,7 +4,7 @@
 
 use super::built::Architecture;
 use crate::device::Reference;
-use crate::device::random::{Format, Stream};
+use crate::device::random::{Distribution, Format, Stream};
 use crate::spec::model::GemmShape;
 use crate::spec::precision::{Dtype, Precision};
 use crate::spec::workload::{Cell, Work, Workspace};
@@ -32,6 +32,8 @@ const FLOAT_BLOCK: u64 = 128;
 pub struct Layout {
     precision: Precision,
     scaling: Scaling,
+    /// Of the tokens, and of the weights.
+    distributions: [Distribution; 2],
     seed: u64,
 }
 
@@ -43,7 +45,17 @@ impl Layout {
             Some((Architecture::Hopper, _)) => Scaling::Floats,
             Some((Architecture::Blackwell, block)) => Scaling::Exponents(block.into()),
         };
-        Self { precision, scaling, seed }
+        let distributions = match scaling {
+            Scaling::None | Scaling::Floats => [Distribution::FloatRows, Distribution::FloatSquares],
+            Scaling::Exponents(32) => [Distribution::Exponent32; 2],
+            Scaling::Exponents(_) => [Distribution::Exponent128; 2],
+        };
+        Self { precision, scaling, distributions, seed }
+    }
+
+    pub fn of_workspace(architecture: Option<Architecture>, space: &Workspace) -> Self {
+        let layout = Self::new(architecture, space.precision, space.seed);
+        if space.uniform_operands { Self { distributions: [Distribution::Uniform; 2], ..layout } } else { layout }
     }
 
     /// The same values, for a kernel that ignores their block scales.
@@ -52,14 +64,14 @@ impl Layout {
     }
 
     pub fn tokens(self) -> Scaled<Stream> {
-        self.streams(0, self.precision.format().tokens)
+        self.streams(0, self.precision.format().tokens, self.distributions[0])
     }
 
     pub fn weights(self, pool: usize) -> Scaled<Stream> {
-        self.streams(1 + pool as u64, self.precision.format().weights)
+        self.streams(1 + pool as u64, self.precision.format().weights, self.distributions[1])
     }
 
-    fn streams(self, tensor: u64, dtype: Dtype) -> Scaled<Stream> {
+    fn streams(self, tensor: u64, dtype: Dtype, distribution: Distribution) -> Scaled<Stream> {
         let values = match dtype {
             Dtype::E2m1 => Format::E2m1,
             Dtype::E4m3 => Format::E4m3,
@@ -69,7 +81,7 @@ impl Layout {
         };
         let scales = if matches!(self.scaling, Scaling::Floats) { Format::FloatScale } else { Format::ExponentScale };
         Scaled {
-            values: Stream::new(self.seed, 2 * tensor, values),
+            values: Stream::new(self.seed, 2 * tensor, values).drawn_from(distribution),
             scales: Stream::new(self.seed, 2 * tensor + 1, scales),
         }
     }

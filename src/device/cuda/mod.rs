@@ -1,6 +1,7 @@
 //! An NVIDIA GPU as a device.
 
 mod backend;
+mod blob;
 mod buffer;
 // A build without nvcc constructs none of these types.
 #[allow(dead_code)]
@@ -16,6 +17,7 @@ mod emulated_tests;
 pub mod exchange;
 mod fill;
 mod gemm;
+mod host_clock;
 pub mod jit;
 mod launch;
 pub mod layer;
@@ -34,7 +36,7 @@ mod status;
 mod tensor_map;
 mod timer;
 
-use std::cell::OnceCell;
+use std::cell::{self, OnceCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,15 +56,18 @@ use self::probe::{Multiplier, Reader};
 use self::readback::Readback;
 use self::status::{Named, refusal, wait_for};
 use self::timer::Timer;
-use super::{Batch, Device, DeviceError, Output, Reference, pool_for, unplanned};
+use super::{Batch, Device, DeviceError, Output, Reference, Replays, pool_for, unplanned};
 use crate::spec::hardware::Hardware;
 use crate::spec::threshold::Rates;
-use crate::spec::units::Bytes;
+use crate::spec::units::{Bytes, Micros};
 use crate::spec::workload::{Cell, Probe, RankWork, Work, Workspace};
 
+/// While a graph is built, the one before it stays queued for this many times what the build should take.
+const BUILD_MARGIN: f64 = 2.0;
+
 pub struct Gpu {
-    /// First, so that it is dropped before the memory and the kernels that it names.
-    graph: Option<CudaGraph>,
+    /// First, so that its graphs are dropped before the memory and the kernels that they name.
+    timer: Timer,
     stream: Arc<CudaStream>,
     hardware: Hardware,
     workspace: Workspace,
@@ -73,8 +78,9 @@ pub struct Gpu {
     layers: Layers,
     reader: OnceCell<Reader>,
     multiplier: OnceCell<Option<Multiplier>>,
-    timer: Timer,
     monitor: Monitor,
+    /// What the host took for each launch of the last graph that it built.
+    build_time: cell::Cell<Micros>,
 }
 
 /// What `cells` should be on `gpu`, as a check computes them. It needs no GPU.
@@ -84,8 +90,7 @@ pub fn references(
     work: &Work,
     cells: &[Cell],
 ) -> Result<Vec<Reference>, DeviceError> {
-    let (layout, pool) =
-        (Layout::new(embedded::architecture(gpu), space.precision, space.seed), pool_for(space, work)?);
+    let (layout, pool) = (Layout::of_workspace(embedded::architecture(gpu), space), pool_for(space, work)?);
     Ok(cells.par_iter().map(|&cell| layout.reference(space, pool, work.copies - 1, work, cell)).collect())
 }
 
@@ -102,7 +107,7 @@ fn open_stream(index: u32) -> Result<Arc<CudaStream>, DeviceError> {
     let calls = "cuDevicePrimaryCtxRetain (or cuInit, cuDeviceGet, cuDeviceGetAttribute or cuCtxSetCurrent)";
     let context = CudaContext::new(index as usize).named(calls);
     let context = context.map_err(refusal(&format!("cannot open cuda:{index}"), fix))?;
-    // SAFETY: tracking orders work between streams, and there is only one.
+    // SAFETY: tracking orders work between streams, and the others only copy what has ended.
     unsafe { context.disable_event_tracking() };
     context.new_stream().named("cuStreamCreate")
 }
@@ -119,18 +124,18 @@ impl Gpu {
     pub fn open(index: u32, workspace: &Workspace, with_sensors: bool) -> Result<Self, DeviceError> {
         let hardware = describe(index)?;
         let gpu = hardware.gpu.as_ref().ok_or_else(|| unplanned("a GPU has no details"))?;
-        let layout = Layout::new(embedded::architecture(&hardware), workspace.precision, workspace.seed);
+        let layout = Layout::of_workspace(embedded::architecture(&hardware), workspace);
 
         let stream = open_stream(index)?;
         Ok(Self {
-            graph: None,
             workspace: workspace.clone(),
-            monitor: Monitor::start(with_sensors.then(|| gpu.uuid.clone())),
+            monitor: Monitor::of(with_sensors.then_some(gpu)),
             operands: Operands::new(&stream, hardware.processors, layout, workspace)?,
             readback: Readback::load(&stream, hardware.processors)?,
             runners: HashMap::new(),
             // Alone, no kernel waits for a peer.
             layers: Layers::new(&stream, &hardware, Duration::ZERO),
+            build_time: cell::Cell::default(),
             reader: OnceCell::new(),
             multiplier: OnceCell::new(),
             timer: Timer::new(&stream, hardware.processors)?.checked()?,
@@ -158,7 +163,11 @@ impl Gpu {
 
     /// A graph of `launches` launches, which take `copies` copies in turn.
     fn capture(&self, launches: u32, copies: u32, launcher: Launcher) -> Result<CudaGraph, DeviceError> {
-        self.timer.capture(|| (0..launches).try_for_each(|launch| launcher(launch % copies)))
+        let started = host_clock::now();
+        let graph = self.timer.capture(|| (0..launches).try_for_each(|launch| launcher(launch % copies)))?;
+        self.build_time
+            .set(Micros::from(host_clock::now().saturating_sub(started)) * f64::from(launches.max(1)).recip());
+        Ok(graph)
     }
 
     /// The graph, its launches, and the bytes of each.
@@ -185,7 +194,7 @@ impl Gpu {
 
 impl Device for Gpu {
     fn run_once(&mut self, work: &Work, cells: &[Cell]) -> Result<Vec<Output>, DeviceError> {
-        self.graph = None;
+        self.timer.unload();
         let (pool, copy) = (pool_for(&self.workspace, work)?, work.copies - 1);
         self.prepare(work)?;
         let launcher = self.launcher(work)?;
@@ -211,30 +220,31 @@ impl Device for Gpu {
     }
 
     fn record(&mut self, work: &Work, launches: u32) -> Result<u32, DeviceError> {
-        self.graph = None;
         // A graph freezes its addresses, so it must hold whole turns through the copies, or some would stay cached.
         let launches = launches.next_multiple_of(work.copies);
+        self.timer.stay_busy_for(self.build_time.get() * (BUILD_MARGIN * f64::from(launches)))?;
+        self.timer.unload();
         self.prepare(work)?;
         let launcher = self.launcher(work)?;
         let graph = self.capture(launches, work.copies, launcher)?;
-        self.graph = Some(graph);
+        self.timer.load(graph);
         Ok(launches)
     }
 
     fn record_probe(&mut self, probe: Probe, launches: u32) -> Result<Option<(u32, f64)>, DeviceError> {
-        self.graph = None;
+        self.timer.unload();
         let captured = match probe {
             Probe::Read(bytes) => self.capture_reads(bytes.0, launches)?,
             Probe::Matrix => self.capture_matrix_loops(launches)?,
         };
         Ok(captured.map(|(graph, launches, amount)| {
-            self.graph = Some(graph);
+            self.timer.load(graph);
             (launches, amount)
         }))
     }
 
     fn prepare_layer(&mut self, work: &RankWork) -> Result<bool, DeviceError> {
-        self.graph = None;
+        self.timer.unload();
         self.layers.prepare(work, None).map(|()| true)
     }
 
@@ -243,16 +253,19 @@ impl Device for Gpu {
     }
 
     fn record_layer(&mut self, launches: u32) -> Result<u32, DeviceError> {
-        self.graph = None;
+        self.timer.unload();
         let (graph, launches) = self.layers.capture(&self.timer, launches)?;
-        self.graph = Some(graph);
+        self.timer.load(graph);
         Ok(launches)
     }
 
-    fn replay(&mut self, samples: u32) -> Result<Batch, DeviceError> {
-        let graph = self.graph.as_ref().ok_or_else(|| unplanned("nothing was recorded"))?;
-        let batch = self.timer.time(graph, samples as usize)?;
+    fn replay(&mut self, replays: Replays) -> Result<Batch, DeviceError> {
+        let batch = self.timer.replay(replays)?;
         Ok(Batch { sensors: self.monitor.latest(), ..batch })
+    }
+
+    fn rest(&mut self, time: Duration) -> Result<(), DeviceError> {
+        self.timer.rest(time)
     }
 
     fn ceilings(&mut self) -> Option<Rates> {

@@ -14,7 +14,7 @@ use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_POWER_INSTANT;
 use nvml_wrapper_sys::bindings::{NVML_GPU_FABRIC_STATE_COMPLETED, nvmlGpuFabricInfo_v2_t};
 use serde::{Deserialize, Serialize};
 
-use crate::spec::hardware::Sensors;
+use crate::spec::hardware::{GpuDetails, Sensors};
 use crate::spec::units::{Bytes, Mhz};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -152,12 +152,25 @@ fn clock_reasons(device: &Device) -> Result<u64, NvmlError> {
     nvml_try(unsafe { function(device.handle(), &raw mut reasons) }).map(|()| reasons)
 }
 
-/// Polls on a thread of its own, because a query can take milliseconds and the GPU must not idle meanwhile.
-pub struct Monitor(Arc<Mutex<Sensors>>);
+/// The sensors of a GPU at work. What NVML refuses here, it has already refused to [`read`].
+pub enum Monitor {
+    Off,
+    /// By a thread of its own, because a query can take milliseconds and the GPU must not idle meanwhile.
+    Polled(Arc<Mutex<Sensors>>),
+    /// At each request, where time is virtual: a query then takes none, and a thread would not keep up.
+    Queried(String),
+}
 
 impl Monitor {
-    /// Without a UUID it reads nothing. What NVML refuses here, it has already refused to [`read`].
-    pub fn start(uuid: Option<String>) -> Self {
+    pub fn of(gpu: Option<&GpuDetails>) -> Self {
+        match gpu {
+            None => Self::Off,
+            Some(gpu) if gpu.is_emulated => Self::Queried(gpu.uuid.clone()),
+            Some(gpu) => Self::polling(gpu.uuid.clone()),
+        }
+    }
+
+    pub fn polling(uuid: String) -> Self {
         let latest = Arc::new(Mutex::new(Sensors::default()));
         let shared = Arc::downgrade(&latest);
         let poll = move |device: &Device, _: &mut Refusals| {
@@ -167,13 +180,15 @@ impl Monitor {
                 thread::sleep(POLL_INTERVAL);
             }
         };
-        if let Some(uuid) = uuid {
-            thread::spawn(move || with_device(&uuid, &mut Refusals::default(), poll));
-        }
-        Self(latest)
+        thread::spawn(move || with_device(&uuid, &mut Refusals::default(), poll));
+        Self::Polled(latest)
     }
 
     pub fn latest(&self) -> Sensors {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        match self {
+            Self::Off => Sensors::default(),
+            Self::Polled(latest) => latest.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            Self::Queried(uuid) => with_device(uuid, &mut Refusals::default(), sensors).unwrap_or_default(),
+        }
     }
 }

@@ -65,7 +65,7 @@ impl Operands {
         Ok(self.layout.dequantise(own, |block| own_scales[block as usize]))
     }
 
-    /// Writes the routing table of `work`, and zeroes its padding rows.
+    /// Writes the routing table of `work`, and zeroes its padding rows. Both follow the launches that are queued.
     pub fn route(&mut self, work: &Work) -> Result<(), DeviceError> {
         let row_bytes = self.layout.tokens().values.format.bytes(work.shape.k.into());
         let mut padding = Vec::new();
@@ -75,7 +75,7 @@ impl Operands {
             padding.extend((start < end).then_some(start..end));
         }
         self.padding.move_to(&self.tokens.values, padding)?;
-        self.routing.write(0, bytemuck::cast_slice(&work.row_table()))
+        self.routing.queue_write(0, bytemuck::cast_slice(&work.row_table()))
     }
 
     /// Fills the output with NaNs, which is all ones in BF16, so that an element that is never written fails its check.

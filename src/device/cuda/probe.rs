@@ -93,7 +93,7 @@ impl Multiplier {
         };
         let step_k = f64::from(precision.step_k());
         Ok(Some(Self {
-            function: Function::of_cubin(stream, kernel.cubin, kernel.entry, grid)?,
+            function: Function::of_cubin(stream, &kernel.cubin.bytes(), kernel.entry, grid)?,
             weights: random(layout.weights(0).values, Self::OPERAND_BYTES)?,
             tokens: random(layout.tokens().values, Self::OPERAND_BYTES)?,
             extra: random(layout.tokens().scales, Self::OPERAND_BYTES.max(u64::from(sms * Self::THREADS) * 4))?,

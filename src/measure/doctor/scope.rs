@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::record::result::Failure;
 use crate::spec::hardware::DeviceId;
 use crate::spec::precision::Precision;
 
@@ -16,4 +17,6 @@ pub struct Scope {
     /// Whether to check kernels that are compiled at run time, too.
     pub jit: bool,
     pub deadline: Duration,
+    /// Variants that hung in an earlier run, and are not tried again.
+    pub hung: Vec<(Precision, Failure)>,
 }

@@ -8,13 +8,16 @@ use crate::device::cuda::built::{Variant, built};
 use crate::device::cuda::jit::compile_all;
 use crate::device::{self, DeviceError, select};
 use crate::measure::deadline::Deadlines;
+use crate::measure::failures::foregone;
+use crate::measure::interrupt;
 use crate::measure::process::Setback;
 use crate::measure::protocol::{HuntRaces, Verify, Workload};
 use crate::measure::supervisor::Supervisor;
 use crate::record::diagnosis::{BuiltKernel, BuiltTile, Check};
-use crate::record::result::FailureKind;
+use crate::record::result::{Failure, FailureKind};
 use crate::spec::hardware::{DeviceId, Hardware, Kernel, Tile};
 use crate::spec::model::GemmShape;
+use crate::spec::precision::Precision;
 use crate::spec::workload::{Work, Workspace};
 
 const RANDOM_CELLS: u32 = 1024;
@@ -41,9 +44,10 @@ pub fn check(id: DeviceId, hardware: &Hardware, scope: &Scope, checks: &mut Vec<
     }
     // A kernel that does not compile here fails again in the worker, as its check.
     let all = planned.iter().flat_map(|(kernel, works)| works.iter().flatten().map(|work| (kernel.precision, work)));
-    compile_all(device::cuda::jobs(hardware, all)?, &mut |_| Ok(()))?;
+    compile_all(device::cuda::jobs(hardware, all)?, &mut |_| interrupt::check())?;
 
-    let mut supervisor = None;
+    let (mut supervisor, mut hung) =
+        (None, Vec::from_iter(scope.hung.iter().map(|(precision, failure)| in_precision(failure.clone(), *precision))));
     for (kernel, works) in planned {
         let mut workspace = Workspace::holding(kernel.precision, SEED, works.concat());
         // The copies must differ, or a launch could pass on what the one before it left behind.
@@ -52,13 +56,32 @@ pub fn check(id: DeviceId, hardware: &Hardware, scope: &Scope, checks: &mut Vec<
         let supervisor =
             supervisor.insert(Supervisor::of_device(id, workspace, Deadlines::of_step(scope.deadline), previous));
         for works in works {
-            checks.push(check_variant(supervisor, &kernel, &works)?);
+            let (name, tile) = (kernel.name.clone(), works[0].tile.name.clone());
+            let check = match foregone(hung.iter(), &name, &variant_name(&tile, kernel.precision)) {
+                Some(Failure { kind, detail, .. }) => {
+                    let (failure, detail) = (Some(kind), Some(detail));
+                    Check { kernel: name, precision: kernel.precision, tile, repeats: 0, failure, detail }
+                }
+                None => check_variant(supervisor, &kernel, &works)?,
+            };
+            let own = check.as_failure().filter(|failure| failure.kind == FailureKind::Hang);
+            hung.extend(own.map(|failure| in_precision(failure, kernel.precision)));
+            checks.push(check);
         }
     }
     if checks.is_empty() {
         return Err(DeviceError::Unusable("no kernel runs here that matches --precision and --tile".into()));
     }
     Ok(())
+}
+
+/// A tile is another variant in each precision.
+fn variant_name(tile: &str, precision: Precision) -> String {
+    format!("{precision} {tile}")
+}
+
+fn in_precision(failure: Failure, precision: Precision) -> Failure {
+    Failure { tile: variant_name(&failure.tile, precision), ..failure }
 }
 
 fn check_variant(supervisor: &mut Supervisor, kernel: &Kernel, works: &[Work]) -> Result<Check, DeviceError> {

@@ -242,6 +242,11 @@ impl Suite for BuiltInLayers<'_> {
         }
     }
 
+    /// Each layer has buffers and inputs of its own.
+    fn idles_between_turns(&self) -> bool {
+        true
+    }
+
     fn flops(&self, case: &Case) -> f64 {
         let (own, model) = (layer(case), &self.setup.model);
         let weights = own

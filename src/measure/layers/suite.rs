@@ -84,7 +84,7 @@ impl<'a> LayerSuite<'a> {
         let (is_first, load) = (regime == self.setup.regimes()[0], config.layer_load());
         for kernel in &self.kernels {
             for (ep, experts) in self.groups(kernel) {
-                for each in swept_rows(self.setup, kernel.precision) {
+                for each in swept_rows(self.setup, kernel.precision, experts) {
                     // A built-in kernel takes whole tokens. One too many would put each expert just past a tile's edge.
                     let whole = (each * experts / model.top_k).max(experts.div_ceil(model.top_k));
                     let rows = if kernel.adapter.is_some() { each * experts } else { whole * model.top_k };
@@ -201,6 +201,11 @@ impl Suite for LayerSuite<'_> {
         let launch = self.setup.guessed_peak(precision).roofline(precision, weights, rows) * USUAL_EFFICIENCY.recip();
         // A GPU's sample holds whole turns through the copies.
         (launch, if self.setup.device.gpu.is_some() { copies } else { 1 })
+    }
+
+    /// Each layer has buffers and inputs of its own.
+    fn idles_between_turns(&self) -> bool {
+        true
     }
 
     /// A CPU has no clock to settle, and its rounds must be spread over the whole run.

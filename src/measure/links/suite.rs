@@ -134,7 +134,7 @@ impl Suite for LinkSuite<'_> {
         let links = &self.setup.config.links;
         let sample = Micros::from_millis(links.sample_ms);
         let budget = sample * (MOST_SAMPLING * f64::from(links.samples));
-        Pace { sample, fewest_samples: links.samples, settle: Micros(0.0), budget, idle: None }
+        Pace { sample, fewest_samples: links.samples, settle: Micros(0.0), budget, idle: None, ahead: Micros(0.0) }
     }
 
     fn workload(&self, case: &Case) -> Workload {
@@ -157,6 +157,7 @@ impl Suite for LinkSuite<'_> {
 mod tests {
     use super::*;
     use crate::measure::doctor::this_build;
+    use crate::record::setup::METHOD;
     use crate::spec::catalogue::Catalogue;
     use crate::spec::config::Config;
     use crate::spec::model::Model;
@@ -166,6 +167,7 @@ mod tests {
         let device = Catalogue::load(None).unwrap().get("gb200").unwrap().as_hardware();
         Setup {
             build: this_build(),
+            method: METHOD,
             precision: Precision::Fp8,
             pads_each_kernel: true,
             kernels: Vec::new(),

@@ -43,7 +43,7 @@ pub fn listed(result: &BenchResult, options: PageOptions) -> Vec<usize> {
 pub fn soundness(curve: &KernelCurve) -> u8 {
     match Threshold::of(curve) {
         Threshold::Knee(_) if !curve.fit.is_apparent() => 0,
-        Threshold::AtLeast(_) | Threshold::AtMost(_) | Threshold::AtLeastByPeak(..) => 1,
+        Threshold::AtLeast(_) | Threshold::AtMost(_) | Threshold::AtMostBySlope(_) | Threshold::AtLeastByPeak(..) => 1,
         Threshold::Knee(_) => 2,
         Threshold::Nothing => 3,
     }

@@ -13,7 +13,10 @@ use crate::spec::units::{Tflops, rounded};
 #[derive(Clone, Copy)]
 pub enum Threshold {
     Knee(f64),
+    /// The smallest tile hides the knee.
     AtMost(f64),
+    /// The kernel has no plateau, or no single knee.
+    AtMostBySlope(f64),
     /// The rows stop short of the knee.
     AtLeast(f64),
     /// No knee fits, but a point reached this rate, and no kernel reads faster than the datasheet's bandwidth.
@@ -26,7 +29,8 @@ impl Threshold {
         match &curve.fit.outcome {
             FitOutcome::Fitted(knee) => Self::Knee(knee.r_star),
             FitOutcome::Refused(refusal) => {
-                let fitted = refusal.upper_bound.map(Self::AtMost).or(refusal.lower_bound.map(Self::AtLeast));
+                let at_most = if refusal.finding.is_some() { Self::AtMostBySlope } else { Self::AtMost };
+                let fitted = refusal.upper_bound.map(at_most).or(refusal.lower_bound.map(Self::AtLeast));
                 fitted.or_else(|| Self::by_peak(curve)).unwrap_or(Self::Nothing)
             }
         }
@@ -49,7 +53,7 @@ impl Threshold {
     pub fn figure(self) -> String {
         match self {
             Self::Knee(r_star) => rounded(r_star),
-            Self::AtMost(bound) => format!("≤ {}", rounded(bound)),
+            Self::AtMost(bound) | Self::AtMostBySlope(bound) => format!("≤ {}", rounded(bound)),
             Self::AtLeast(bound) | Self::AtLeastByPeak(bound, _) => format!("≥ {}", rounded(bound)),
             Self::Nothing => "none".into(),
         }
@@ -61,6 +65,9 @@ impl Threshold {
             Self::AtMost(_) => {
                 "The knee lies at the end of the smallest token tile, and padding hides all below it.".into()
             }
+            Self::AtMostBySlope(_) => "Reading an expert takes no longer than the fastest point, and a row takes at \
+                                       least what the last rows each add. So r* is at most this."
+                .into(),
             Self::AtLeast(_) => "The plateau gives the time to read an expert, and its arithmetic is at least as fast \
                                  as at the fastest point. So r* is at least this, however the curve goes on."
                 .into(),

@@ -28,7 +28,8 @@ pub fn doubts(curve: &KernelCurve) -> impl Iterator<Item = String> {
         FitOutcome::Refused(refusal) => ("Far from the curve", &refusal.furthest),
     };
     let strays = strays.iter().map(move |stray| format!("{title}: {stray}."));
-    doubts.chain(curve.low_plateau.then(|| LOW_PLATEAU.into())).chain(tile_edge).chain(strays)
+    let finding = if let FitOutcome::Refused(refusal) = &curve.fit.outcome { refusal.finding.clone() } else { None };
+    doubts.chain(finding).chain(curve.low_plateau.then(|| LOW_PLATEAU.into())).chain(tile_edge).chain(strays)
 }
 
 /// Advice on config keys is of no use for an imported table, so that gets its own.

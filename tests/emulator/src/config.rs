@@ -9,7 +9,6 @@ use crate::error::{Result, ensure, error};
 use crate::machine::Machine;
 use crate::ptx::instruction::Element;
 
-pub const L2_BYTES: u64 = 4 << 20;
 /// The shared memory of one block, unless it opts in to more.
 pub const SHARED_BYTES_DEFAULT: u32 = 48 << 10;
 /// Narrow, so that a slow planted bandwidth still gives a memory clock of many digits.
@@ -85,11 +84,14 @@ pub enum Fault {
     },
     /// MiB of each GPU's memory that cannot be allocated.
     HeldMemory(usize),
-    /// The SM clock falls by up to `percent` under load.
-    SinkingClock {
+    /// The SM clock settles up to `percent` lower under load. With a period, it overshoots and rings.
+    PowerCap {
         percent: usize,
         time_constant_ms: usize,
+        period_ms: Option<usize>,
     },
+    /// After a launch, so many readings of NVML show memory in use.
+    SlowFree(usize),
     StickyCache,
     NvmlClock,
     ColdStart,
@@ -162,6 +164,8 @@ pub enum CallFault {
     Abort,
     /// Creates [`Config::lost_flag`].
     Lose,
+    /// Creates [`Config::pause_flag`], and goes on once that is removed.
+    Pause,
 }
 
 #[derive(Clone, Debug)]
@@ -180,7 +184,10 @@ pub struct Config {
     pub bytes_per_second: f64,
     pub flops_per_second: f64,
     pub launch_ns: f64,
+    /// What the host takes from the end of a wait to its next submission. Its other costs are shares of this.
+    pub host_ns: f64,
     pub memory_bytes: u64,
+    pub l2_bytes: u64,
     /// As `cuDriverGetVersion` gives it: 13000 is CUDA 13.0.
     pub driver_version: u32,
     pub order: Order,
@@ -197,6 +204,7 @@ pub struct Config {
     pub calls: Option<PathBuf>,
     /// While this file exists, the GPUs are lost to every process.
     pub lost_flag: Option<PathBuf>,
+    pub pause_flag: Option<PathBuf>,
     pub machine: Arc<Machine>,
 }
 
@@ -221,7 +229,9 @@ impl Config {
             bytes_per_second: 4e9,
             flops_per_second,
             launch_ns: 2000.0,
+            host_ns: 200e3,
             memory_bytes: 16 << 30,
+            l2_bytes: 4 << 20,
             driver_version: 13000,
             order: Order::CopiesFirst,
             lax_exit: "deep_gemm".into(),
@@ -231,6 +241,7 @@ impl Config {
             ptx_folder: None,
             calls: None,
             lost_flag: None,
+            pause_flag: None,
             machine: Arc::default(),
         }
     }
@@ -251,7 +262,9 @@ impl Config {
             bytes_per_second: setting("GBPS")?.map_or(defaults.bytes_per_second, |gbps: f64| gbps * 1e9),
             flops_per_second: setting("TFLOPS")?.map_or(defaults.flops_per_second, |tflops: f64| tflops * 1e12),
             launch_ns: setting("LAUNCH_US")?.map_or(defaults.launch_ns, |us: f64| us * 1e3),
+            host_ns: setting("HOST_US")?.map_or(defaults.host_ns, |us: f64| us * 1e3),
             memory_bytes: setting("MEMORY_MB")?.map_or(defaults.memory_bytes, |mib: u32| u64::from(mib) << 20),
+            l2_bytes: setting("L2_MB")?.map_or(defaults.l2_bytes, |mib: u32| u64::from(mib) << 20),
             driver_version: setting("DRIVER")?.unwrap_or(defaults.driver_version),
             order: setting("ORDER")?.unwrap_or(defaults.order),
             lax_exit: setting("LAX_EXIT")?.unwrap_or(defaults.lax_exit),
@@ -261,6 +274,7 @@ impl Config {
             ptx_folder: setting("PTX")?,
             calls: setting("CALLS")?,
             lost_flag: setting("LOST_FLAG")?,
+            pause_flag: setting("PAUSE_FLAG")?,
             machine: Arc::new(Machine::new(setting("STATE")?)),
         };
         let rates = [config.bytes_per_second, config.flops_per_second, config.link_bytes_per_second, config.sms.into()];
@@ -282,6 +296,11 @@ impl Config {
     pub fn free_bytes(&self) -> u64 {
         let held = |fault: &Fault| if let Fault::HeldMemory(mib) = fault { (*mib as u64) << 20 } else { 0 };
         self.memory_bytes.saturating_sub(self.faults.iter().map(held).sum())
+    }
+
+    /// The host's time for a driver call.
+    pub fn call_ns(&self) -> f64 {
+        self.host_ns / 100.0
     }
 
     pub fn node_of(&self, gpu: usize) -> usize {
@@ -353,11 +372,15 @@ impl FromStr for Fault {
             let (call, from) = place.split_once(':').unwrap_or((place, "1"));
             Ok(Self::Call { kind, call: call.into(), from: from.parse().map_err(|_| UnknownName)? })
         };
+        let power_cap = |percent, time_constant_ms, period_ms| {
+            Ok(Self::PowerCap { percent: number(percent)?, time_constant_ms: number(time_constant_ms)?, period_ms })
+        };
         Ok(match (text, text.split_once('=')) {
             (_, Some(("fail", place))) => in_call(CallFault::Fail, place)?,
             (_, Some(("stall", place))) => in_call(CallFault::Stall, place)?,
             (_, Some(("abort", place))) => in_call(CallFault::Abort, place)?,
             (_, Some(("lose", place))) => in_call(CallFault::Lose, place)?,
+            (_, Some(("pause", place))) => in_call(CallFault::Pause, place)?,
             (_, Some(("misread", name))) => {
                 Self::Misread(Mode::NAMES.iter().find(|(known, _)| *known == name).ok_or(UnknownName)?.1)
             }
@@ -377,8 +400,14 @@ impl FromStr for Fault {
             (_, Some(("late-tenant", index))) => Self::LateTenant(number(index)?),
             (_, Some(("sinking-clock", values))) => {
                 let (percent, time_constant_ms) = values.split_once(':').ok_or(UnknownName)?;
-                Self::SinkingClock { percent: number(percent)?, time_constant_ms: number(time_constant_ms)? }
+                power_cap(percent, time_constant_ms, None)?
             }
+            (_, Some(("ringing-clock", values))) => {
+                let (percent, times) = values.split_once(':').ok_or(UnknownName)?;
+                let (time_constant_ms, period_ms) = times.split_once(':').ok_or(UnknownName)?;
+                power_cap(percent, time_constant_ms, Some(number(period_ms)?))?
+            }
+            (_, Some(("slow-free", readings))) => Self::SlowFree(number(readings)?),
             ("sticky-cache", _) => Self::StickyCache,
             ("nvml-clock", _) => Self::NvmlClock,
             ("cold-start", _) => Self::ColdStart,

@@ -35,8 +35,8 @@ pub struct GpuState {
     pub launches: Shared,
     /// The share by which the SM clock is below its maximum.
     pub clock_deficit: Shared,
-    /// When its last work ended or will end, as [`wall_ns`] counts.
-    pub idle_from_ns: Shared,
+    /// How many more times NVML shows the memory of the last process that launched on it.
+    pub readings_until_free: Shared,
 }
 
 #[repr(C)]
@@ -54,7 +54,7 @@ pub struct Machine {
 }
 
 /// The host's time, which is the same in every process.
-pub fn wall_ns() -> f64 {
+fn wall_ns() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as f64
 }
 

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::heuristic::{layout_at, production_token_tiles};
 use super::backend::{Backend, Context, GemmRunner, Launcher, TileChoices};
-use super::built::{Architecture, Variant, built};
+use super::built::{Architecture, Blob, Variant, built};
 use super::embedded::{self, Loaded};
 use super::jit::{CompileJob, Compiler};
 use super::launch::Function;
@@ -141,7 +141,7 @@ impl GemmRunner for DeepGemmRunner {
         let cubin =
             self.compiler.insert(compiler.map_err(DeviceError::Unusable)?).cubin(&job).map_err(DeviceError::Fault)?;
         // A worker keeps every kernel that it loads until it ends.
-        let variant = Variant::of_deepgemm(instance, cubin.entry.leak(), cubin.image.leak());
+        let variant = Variant::of_deepgemm(instance, cubin.entry.leak(), Blob::Plain(cubin.image.leak()));
         let function = self.embedded.function(&variant)?;
         self.compiled.insert(instance, (variant, function));
         Ok(())

@@ -75,6 +75,6 @@ fn nvrtc_issues_blackwells_mmas_in_as_few_instructions_as_nvcc() {
     let mut by_nvcc = embedded::variants(DeepGemm.name(), &hardware).into_iter();
     let by_nvcc = by_nvcc.find(|own| own.precision == instance.precision && own.tile == instance.tile_name()).unwrap();
     let by_nvrtc = Compiler::load().unwrap().compile(&compiled::job(&instance)).unwrap();
-    let (nvcc, nvrtc) = (first_to_last_mma(by_nvcc.cubin), first_to_last_mma(&by_nvrtc.image));
+    let (nvcc, nvrtc) = (first_to_last_mma(&by_nvcc.cubin.bytes()), first_to_last_mma(&by_nvrtc.image));
     assert!(nvrtc <= 1.03 * nvcc, "{nvrtc} against {nvcc}");
 }

@@ -17,7 +17,7 @@ use std::thread;
 use std::time::Duration;
 
 pub use areas::arena_bytes;
-use cudarc::driver::{CudaGraph, CudaStream};
+use cudarc::driver::CudaStream;
 pub use native::refusal;
 
 use self::areas::{Capacity, ROW_ALIGNMENT};
@@ -33,7 +33,7 @@ use super::nvml::Monitor;
 use super::status::{Named, wait_for};
 use super::timer::Timer;
 use super::{describe, open_stream};
-use crate::device::{Batch, DeviceError, unplanned};
+use crate::device::{Batch, DeviceError, Replays, unplanned};
 use crate::spec::exchange::{Exchange, LinkKernel, Operation, Traffic, Transport, Volume};
 use crate::spec::hardware::Tile;
 use crate::spec::units::Micros;
@@ -44,8 +44,8 @@ const CHECKED_ITERATIONS: u32 = 3;
 const LATENESS: Duration = Duration::from_millis(40);
 
 pub struct Rank {
-    /// First, so that it is dropped before what it names.
-    graph: Option<CudaGraph>,
+    /// First, so that its graphs are dropped before what they name.
+    timer: Timer,
     /// At most one of these two holds work, and neither while this rank is outside the group.
     prepared: Option<Box<dyn Prepared>>,
     layers: Layers,
@@ -61,7 +61,6 @@ pub struct Rank {
     sms: u32,
     kernels: Rc<AllToAll>,
     filler: Filler,
-    timer: Timer,
     monitor: Monitor,
 }
 
@@ -71,7 +70,6 @@ impl Rank {
         let (hardware, stream) = (describe(index)?, open_stream(index)?);
         let sms = hardware.processors;
         Ok(Self {
-            graph: None,
             prepared: None,
             layers: Layers::new(&stream, &hardware, deadline),
             routing: None,
@@ -83,7 +81,7 @@ impl Rank {
             kernels: AllToAll::load(&stream, sms, deadline)?,
             filler: Filler::load(&stream, sms)?,
             timer: Timer::new(&stream, sms)?,
-            monitor: Monitor::start(hardware.gpu.filter(|_| with_sensors).map(|gpu| gpu.uuid)),
+            monitor: Monitor::of(hardware.gpu.as_ref().filter(|_| with_sensors)),
             stream,
         })
     }
@@ -115,7 +113,8 @@ impl Rank {
     }
 
     fn release(&mut self) {
-        (self.graph, self.prepared) = (None, None);
+        self.timer.unload();
+        self.prepared = None;
         self.layers.release();
     }
 
@@ -165,7 +164,8 @@ impl Rank {
 
     /// Returns whether this rank is in the group.
     pub fn prepare_layer(&mut self, work: &RankWork) -> Result<bool, DeviceError> {
-        (self.graph, self.prepared) = (None, None);
+        self.timer.unload();
+        self.prepared = None;
         if self.rank >= work.ep {
             self.layers.release();
             return Ok(false);
@@ -209,7 +209,7 @@ impl Rank {
             }
             graph.as_ref().map_or_else(|| prepared.launch(), |graph| graph.launch().named("cuGraphLaunch"))?;
             wait_for(&self.stream)?;
-            prepared.finish()?;
+            prepared.check_signals()?;
             delay();
             if wrong.is_none() {
                 wrong = prepared.check(iteration)?.map(|wrong| format!("{wrong} in iteration {number}"));
@@ -220,30 +220,36 @@ impl Rank {
 
     /// Makes one sample out of at least `launches` launches, and returns how many it took.
     pub fn capture(&mut self, mut launches: u32) -> Result<u32, DeviceError> {
-        self.graph = None;
+        self.timer.unload();
         if let Some(prepared) = &self.prepared {
             prepared.prime()?;
-            self.graph = Some(self.timer.capture(|| (0..launches).try_for_each(|_| prepared.launch()))?);
+            self.timer.load(self.timer.capture(|| (0..launches).try_for_each(|_| prepared.launch()))?);
         } else if self.layers.is_prepared() {
             let graph;
             (graph, launches) = self.layers.capture(&self.timer, launches)?;
-            self.graph = Some(graph);
+            self.timer.load(graph);
         }
         Ok(launches)
     }
 
     /// The time of each replay. One more comes first and is dropped, since it holds the ranks' difference in starting.
-    pub fn time(&mut self, samples: u32) -> Result<Batch, DeviceError> {
-        let Some(graph) = &self.graph else { return Ok(Batch::default()) };
-        let mut batch = self.timer.time(graph, samples as usize + 1)?;
+    pub fn time(&mut self, replays: Replays) -> Result<Batch, DeviceError> {
+        if !self.timer.is_loaded() {
+            return Ok(Batch::default());
+        }
+        let mut batch = self.timer.replay(Replays { samples: replays.samples + 1, ..replays })?;
         match &self.prepared {
-            Some(prepared) => prepared.finish()?,
-            None => self.layers.finish()?,
+            Some(prepared) => prepared.check_signals()?,
+            None => self.layers.check_signals()?,
         }
         // Scaled and not subtracted, so that the host's time keeps its ratio to a timer that is wrong.
         let whole: Micros = batch.times.iter().copied().sum();
         let kept = 1.0 - batch.times.remove(0) / whole;
         let host_time = batch.host_time * if kept > 0.0 { kept } else { 1.0 };
         Ok(Batch { host_time, sensors: self.monitor.latest(), ..batch })
+    }
+
+    pub fn idle_for(&mut self, time: Duration) -> Result<(), DeviceError> {
+        self.timer.rest(time)
     }
 }

@@ -14,6 +14,7 @@ use crate::device::cuda::built::built;
 use crate::device::cuda::fill::Filler;
 use crate::device::cuda::launch::{Function, argument};
 use crate::device::cuda::layout::Scaled;
+use crate::device::cuda::status::Named;
 use crate::device::random::Stream;
 use crate::spec::exchange::RowSizes;
 use crate::spec::hardware::{RowLayout, Tile};
@@ -55,6 +56,8 @@ struct ExchangeArguments {
 
 pub struct AllToAll {
     stream: Arc<CudaStream>,
+    /// A copy on this stream does not wait for the launches.
+    side_stream: Arc<CudaStream>,
     route: Function,
     dispatch: Function,
     combine: Function,
@@ -112,6 +115,7 @@ impl AllToAll {
         let load = |kernel, blocks, threads| Function::of_portable(stream, kernel, blocks, threads)?.dependent();
         Ok(Rc::new(Self {
             stream: stream.clone(),
+            side_stream: stream.context().new_stream().named("cuStreamCreate")?,
             route: load(&built()?.route, 1, ROUTE_THREADS)?,
             dispatch: load(&built()?.dispatch, sms, THREADS)?,
             combine: load(&built()?.combine, sms, THREADS)?,
@@ -202,9 +206,11 @@ impl Launch {
         unsafe { kernel.launch(&mut [argument(&self.arguments)]) }
     }
 
-    /// Waits for the launches so far, and fails if one gave up on a peer.
-    pub fn finish(&self) -> Result<(), DeviceError> {
-        let Some(late_peer) = self.share.own().items::<u32>(0, 1)?[0].checked_sub(1) else { return Ok(()) };
+    /// Fails if a launch that has ended gave up on a peer. It waits for none.
+    pub fn check_signals(&self) -> Result<(), DeviceError> {
+        let mut status = [0; 4];
+        self.share.own().read_on(&self.kernels.side_stream, 0, &mut status)?;
+        let Some(late_peer) = u32::from_le_bytes(status).checked_sub(1) else { return Ok(()) };
         Err(DeviceError::Fault(format!(
             "no signal from rank {late_peer} within {:.0} s: that rank has stopped, or its peer writes do not arrive",
             self.kernels.deadline.as_secs_f64()

@@ -39,8 +39,8 @@ pub trait Prepared {
 
     fn launch(&self) -> Result<(), DeviceError>;
 
-    /// Fails if a launch gave up on a peer. The stream is idle by now.
-    fn finish(&self) -> Result<(), DeviceError> {
+    /// Fails if a launch that has ended gave up on a peer.
+    fn check_signals(&self) -> Result<(), DeviceError> {
         Ok(())
     }
 
@@ -102,8 +102,8 @@ impl Prepared for NativeExchange {
         }
     }
 
-    fn finish(&self) -> Result<(), DeviceError> {
-        self.launch.finish()
+    fn check_signals(&self) -> Result<(), DeviceError> {
+        self.launch.check_signals()
     }
 
     fn check(&self, iteration: Iteration) -> OutputCheck {

@@ -61,8 +61,9 @@ impl Compiler {
 
     pub fn compile(&self, job: &CompileJob) -> Result<Cubin, String> {
         let (source, target) = (format!("#include <prelude.cuh>\n{}", job.source), format!("-arch={}", job.target));
-        let cubin =
-            self.nvrtc.compile(&source, &job.expression, self.headers.files, &[&FLAGS[..], &[&target]].concat());
+        let texts = self.headers.texts.text();
+        let headers = Vec::from_iter(self.headers.names.iter().copied().zip(texts.split('\0')));
+        let cubin = self.nvrtc.compile(&source, &job.expression, &headers, &[&FLAGS[..], &[&target]].concat());
         cubin.map_err(|cause| format!("{self} failed with {cause}"))
     }
 

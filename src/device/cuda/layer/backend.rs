@@ -55,8 +55,8 @@ pub trait ReadyLayer {
     /// Queues the layer on copy `copy` of the weights, or one stage of a layer that has run whole before.
     fn launch(&self, copy: u32, stage: Option<LayerStage>) -> Result<(), DeviceError>;
 
-    /// Fails if a launch gave up on a peer. The stream is idle by now.
-    fn finish(&self) -> Result<(), DeviceError> {
+    /// Fails if a launch that has ended gave up on a peer.
+    fn check_signals(&self) -> Result<(), DeviceError> {
         Ok(())
     }
 

@@ -102,10 +102,9 @@ impl Layers {
         self.current.as_mut().ok_or_else(|| unplanned("no layer was prepared"))
     }
 
-    /// Waits for the launches so far.
-    pub fn finish(&mut self) -> Result<(), DeviceError> {
-        wait_for(&self.stream)?;
-        self.current()?.layer.finish()
+    /// Fails if a launch that has ended gave up on a peer.
+    pub fn check_signals(&mut self) -> Result<(), DeviceError> {
+        self.current()?.layer.check_signals()
     }
 
     /// Runs the whole layer on its last copy of the weights, `lateness` after its inputs are written.
@@ -115,7 +114,8 @@ impl Layers {
         thread::sleep(lateness);
         layer.launch(work.copies - 1, None)?;
         *has_run = true;
-        self.finish()
+        wait_for(&self.stream)?;
+        self.check_signals()
     }
 
     /// Runs the layer on fresh tokens, with no barrier between the runs. In the second, the last rank is late both to send

@@ -208,8 +208,8 @@ impl ReadyLayer for UnfusedLayer {
         stages.try_for_each(|stage| self.launch_stage(copy, stage))
     }
 
-    fn finish(&self) -> Result<(), DeviceError> {
-        self.exchange.finish()
+    fn check_signals(&self) -> Result<(), DeviceError> {
+        self.exchange.check_signals()
     }
 
     fn operands(&self, iteration: u32) -> Box<dyn LayerOperands + '_> {

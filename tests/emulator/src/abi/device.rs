@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use super::gate::gate;
 use super::process::{self, CURRENT, call, call_and_wait, config, device, devices};
 use super::{Code, Out, put, put_text};
-use crate::config::{BUS_WIDTH_BITS, Config, L2_BYTES, SHARED_BYTES_DEFAULT, uuid};
+use crate::config::{BUS_WIDTH_BITS, Config, SHARED_BYTES_DEFAULT, uuid};
 use crate::driver::{Context, Handle};
 use crate::error::{Result, Status, ensure, unsupported};
 
@@ -112,7 +112,7 @@ fn attribute(config: &Config, name: c_uint) -> Result<u32> {
         MULTIPROCESSOR_COUNT => config.sms,
         MEMORY_CLOCK_RATE => kilohertz(config.memory_hertz()),
         GLOBAL_MEMORY_BUS_WIDTH => BUS_WIDTH_BITS,
-        L2_CACHE_SIZE => L2_BYTES as u32,
+        L2_CACHE_SIZE => config.l2_bytes as u32,
         COMPUTE_CAPABILITY_MAJOR => config.model.architecture() / 10,
         COMPUTE_CAPABILITY_MINOR => config.model.architecture() % 10,
         MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => config.model.shared_bytes_opt_in(),

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io::Write;
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use super::{Code, process};
 use crate::config::{CallFault, Config, Fault};
@@ -43,6 +45,7 @@ pub fn planted_failure(name: &'static str) -> Option<Code> {
             CallFault::Fail => return Some(status(name, false)),
             CallFault::Abort => std::process::abort(),
             CallFault::Lose => _ = config.lost_flag.as_ref().map(File::create),
+            CallFault::Pause => config.pause_flag.iter().filter(|_| count == from).for_each(|flag| pause(flag)),
             CallFault::Stall => loop {
                 std::thread::park();
             },
@@ -51,6 +54,13 @@ pub fn planted_failure(name: &'static str) -> Option<Code> {
     // These only look up a constant, and so work without a GPU.
     let needs_gpu = !["cuGetErrorName", "cuGetErrorString", "cuDriverGetVersion", "ncclGetVersion"].contains(&name);
     (needs_gpu && config.lost_flag.as_ref().is_some_and(|flag| flag.exists())).then(|| status(name, true))
+}
+
+fn pause(flag: &Path) {
+    _ = File::create(flag);
+    while flag.exists() {
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// The vaguest error of the function's library.

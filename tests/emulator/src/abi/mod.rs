@@ -28,9 +28,16 @@ pub type Code = u32;
 /// A pointer that the caller wants filled in, and may have left null.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-/// Tells a program that it is not on real hardware.
+/// Lets `pause_ns` pass on the current context's virtual host clock, and returns its reading in nanoseconds.
+/// It is 0 without a sound context. That this function exists tells a program that it is not on real hardware.
 #[unsafe(no_mangle)]
-pub extern "C" fn rstar_emulated_driver() {}
+pub extern "C" fn rstar_emulated_host_clock(pause_ns: u64) -> u64 {
+    let reading = process::with_context(|context| {
+        context.spend_on_host(pause_ns as f64);
+        Ok(context.host_ns() as u64)
+    });
+    reading.unwrap_or(0)
+}
 
 fn put<T>(out: Out<T>, value: T) -> Result<()> {
     out.ok_or(crate::error::Status::InvalidValue)?.write(value);

@@ -8,7 +8,6 @@ use super::gate::gate;
 use super::{Code, Out, process};
 use crate::config::{Config, Fault, Model, uuid};
 use crate::driver::Handle;
-use crate::gpu::PowerCap;
 
 /// The values of `nvmlReturn_t` that mean failure.
 #[derive(Clone, Copy)]
@@ -134,16 +133,28 @@ fn has_tenant(config: &Config, index: usize) -> bool {
 }
 
 fn sm_clock_share(config: &Arc<Config>, index: usize) -> f64 {
-    PowerCap::of(config, index).map_or(1.0, |cap| cap.clock_share_now())
+    1.0 - config.machine.gpu(index).clock_deficit.get()
 }
 
 fn is_power_capped(config: &Arc<Config>, index: usize) -> bool {
     config.has(&Fault::Throttle) || sm_clock_share(config, index) < CAPPED_CLOCK_SHARE
 }
 
+/// What the fault `slow-free` leaves of a process's memory. Each reading brings its end nearer.
+fn unfreed_bytes(config: &Config, index: usize) -> u64 {
+    const WORKER_BYTES: u64 = 10_000_000_000;
+    let readings = &config.machine.gpu(index).readings_until_free;
+    if readings.get() <= 0.0 {
+        return 0;
+    }
+    readings.set(readings.get() - 1.0);
+    WORKER_BYTES
+}
+
 /// The tenant's memory comes on top of what this process may allocate.
 fn memory_info(config: &Config, index: usize) -> MemoryInfo {
     let used = if has_tenant(config, index) || config.has(&Fault::NumaMemory) { TENANT_BYTES } else { 0 };
+    let used = used + unfreed_bytes(config, index);
     let held = config.memory_bytes - config.free_bytes();
     MemoryInfo { total: config.memory_bytes + used, free: config.free_bytes(), used: used + held }
 }

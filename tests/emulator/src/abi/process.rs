@@ -97,6 +97,7 @@ pub fn with_context_of<T>(ordinal: usize, body: impl FnOnce(&mut Context) -> Res
     let mut primary = device.primary.lock().unwrap_or_else(PoisonError::into_inner);
     let (context, _) = primary.as_mut().ok_or(Status::InvalidContext)?;
     context.check_health()?;
+    context.spend_on_host(context.config().call_ns());
     without_unwinding(|| body(context)).map_err(|error| match error.status {
         // Without a message, it is the machine that lacks the feature.
         Status::NotSupported | Status::Unknown if !error.message.is_empty() => context.fail(error).into(),

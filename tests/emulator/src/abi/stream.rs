@@ -3,10 +3,10 @@
 use std::ffi::c_uint;
 
 use super::gate::gate;
-use super::process::{after_backlog, call, call_and_wait, call_in_context};
+use super::process::{call_and_wait, call_in_context};
 use super::{Code, Out, put};
 use crate::driver::{CaptureMode, Completion, Handle};
-use crate::error::{Result, Status, ensure, error, unsupported};
+use crate::error::{Status, ensure, error, unsupported};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_SYNC: c_uint = 1;
@@ -39,11 +39,7 @@ pub extern "C" fn cuStreamSynchronize(stream: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamQuery(stream: Handle) -> Code {
     gate!(cuStreamQuery);
-    call_in_context(|context| ready(context.synchronize_stream(stream)?))
-}
-
-fn ready(completion: Completion) -> Result<()> {
-    completion.has_passed().then_some(()).ok_or(Status::NotReady.into())
+    call_in_context(|context| context.stream_completion(stream).and_then(|end| context.require_passed(end)))
 }
 
 #[unsafe(no_mangle)]
@@ -82,15 +78,15 @@ pub extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuEventQuery(event: Handle) -> Code {
     gate!(cuEventQuery);
-    call_in_context(|context| context.event_completion(event)?.map_or(Ok(()), ready))
+    call_in_context(|context| context.event_completion(event)?.map_or(Ok(()), |end| context.require_passed(end)))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: Handle) -> Code {
     gate!(cuEventSynchronize);
-    call(|| {
-        after_backlog(|context| context.event_completion(event))
-            .map(|completion| completion.map_or((), Completion::wait))
+    call_and_wait(|context| {
+        let completion = context.event_completion(event)?.unwrap_or(Completion::At(0.0));
+        Ok(context.wait_until(completion))
     })
 }
 

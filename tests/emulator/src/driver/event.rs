@@ -50,6 +50,7 @@ impl Context {
     /// Gives a queued event its time, unless it has been destroyed.
     pub(super) fn reach_event(&mut self, event: Handle) {
         self.gpu.previous_launch.finish();
+        self.gpu.clock.submit();
         let (ticks, completion) = ((self.gpu.clock.now_ns() / RESOLUTION_NS).floor(), self.gpu.clock.completion());
         if let Ok(event) = self.events.get_mut(event) {
             event.mark = Mark::Recorded { ticks, completion };
@@ -93,9 +94,7 @@ impl Context {
             Mark::Unrecorded => Err(error!(InvalidHandle, "the event was never recorded")),
             Mark::Captured(_) => Err(Status::CapturedEvent.into()),
             Mark::Queued => Err(Status::NotReady.into()),
-            Mark::Recorded { ticks, completion } => {
-                completion.has_passed().then_some(ticks).ok_or(Status::NotReady.into())
-            }
+            Mark::Recorded { ticks, completion } => self.require_passed(completion).map(|()| ticks),
         }
     }
 }

@@ -77,7 +77,8 @@ impl Context {
             Work::Matmul(_) => Some(Matmul::ENTRY.into()),
             _ => None,
         });
-        let nodes = work.iter().map(|work| (work.clone(), None)).collect();
+        let nodes: Vec<_> = work.iter().map(|work| (work.clone(), None)).collect();
+        self.gpu.clock.spend_on_host(nodes.len() as f64 * self.gpu.config.call_ns());
         Ok(self.executables.insert(Executable { nodes, entries: entries.collect() }))
     }
 
@@ -90,6 +91,7 @@ impl Context {
     pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result<()> {
         self.check_health()?;
         self.forbid_capture(stream, "launching a graph")?;
+        self.note_work(stream);
         let (graph, link_uses) = (self.executables.get_mut(executable)?, self.gpu.link_uses);
         self.gpu.previous_launch.finish();
         let has_exchange = graph.has_exchange();

@@ -91,12 +91,32 @@ impl Context {
     pub fn synchronize(&mut self) -> Result<Completion> {
         self.check_health()?;
         self.interrupt_captures("synchronising the context", |_| true)?;
-        self.await_all_work()
+        let completion = self.completion()?;
+        Ok(self.wait_until(completion))
     }
 
-    fn await_all_work(&mut self) -> Result<Completion> {
+    /// Of all the work so far.
+    fn completion(&mut self) -> Result<Completion> {
         self.require_no_backlog()?;
         self.gpu.previous_launch.finish();
         Ok(self.gpu.clock.completion())
+    }
+
+    /// The host's virtual time.
+    pub fn host_ns(&self) -> f64 {
+        self.gpu.clock.host_ns()
+    }
+
+    pub fn spend_on_host(&mut self, nanoseconds: f64) {
+        self.gpu.clock.spend_on_host(nanoseconds);
+    }
+
+    pub fn wait_until(&mut self, completion: Completion) -> Completion {
+        self.gpu.clock.wait_until(completion)
+    }
+
+    /// Gives `NotReady` until the host's clock has reached `completion`.
+    pub fn require_passed(&self, completion: Completion) -> Result<()> {
+        self.gpu.clock.has_passed(completion).then_some(()).ok_or(Status::NotReady.into())
     }
 }

@@ -30,21 +30,38 @@ pub struct Stream {
     /// Whether it synchronises with the default stream.
     blocking: bool,
     capture: Option<Capture>,
+    /// A stream that has only ever copied to the host uses a copy engine, and waits for no other stream.
+    has_work: bool,
 }
 
 impl Context {
     pub fn create_stream(&mut self, blocking: bool) -> Handle {
-        self.streams.insert(Stream { blocking, capture: None })
+        self.streams.insert(Stream { blocking, capture: None, has_work: false })
     }
 
     pub fn destroy_stream(&mut self, stream: Handle) -> Result<()> {
         self.streams.remove(stream).map(drop)
     }
 
-    pub fn synchronize_stream(&mut self, stream: Handle) -> Result<Completion> {
+    pub fn stream_completion(&mut self, stream: Handle) -> Result<Completion> {
         self.check_health()?;
         self.forbid_capture(stream, "synchronising a stream")?;
-        self.await_all_work()
+        if self.runs_aside(stream) { Ok(Completion::At(self.host_ns())) } else { self.completion() }
+    }
+
+    pub fn synchronize_stream(&mut self, stream: Handle) -> Result<Completion> {
+        let completion = self.stream_completion(stream)?;
+        Ok(self.wait_until(completion))
+    }
+
+    pub(super) fn runs_aside(&self, stream: Handle) -> bool {
+        self.streams.get(stream).is_ok_and(|stream| !stream.blocking && !stream.has_work)
+    }
+
+    pub(super) fn note_work(&mut self, stream: Handle) {
+        if let Ok(stream) = self.streams.get_mut(stream) {
+            stream.has_work = true;
+        }
     }
 
     pub fn begin_capture(&mut self, stream: Handle, mode: CaptureMode) -> Result<()> {
@@ -116,6 +133,7 @@ impl Context {
         if let Some(capture) = self.capture(stream)? {
             capture.work.push(work);
         } else {
+            self.note_work(stream);
             self.submit([Step::Run(work)]);
         }
         Ok(())

@@ -5,6 +5,9 @@ use super::graph::Work;
 use super::{Completion, Context, DEFAULT_STREAM, Handle};
 use crate::error::{Error, Result, Status, ensure, unsupported};
 
+/// A larger copy from pageable memory makes the host wait for the stream.
+const LARGEST_QUEUED_UPLOAD: usize = 64 << 10;
+
 impl Context {
     pub fn available_bytes(&self) -> u64 {
         self.gpu.memory.available()
@@ -33,12 +36,16 @@ impl Context {
 
     pub fn copy_to_device(&mut self, to: u64, from: &[u8], stream: Option<Handle>) -> Result<()> {
         self.outside_graphs(stream, "copying from the host")?;
+        stream.into_iter().for_each(|stream| self.note_work(stream));
         if stream.is_some() && !self.backlog.is_empty() {
             self.gpu.memory.check(to, from.len()).map_err(bad_argument)?;
             self.submit([Step::Upload { to, bytes: from.to_vec() }]);
             return Ok(());
         }
         self.require_no_backlog()?;
+        if stream.is_none() || from.len() > LARGEST_QUEUED_UPLOAD {
+            _ = self.wait_until(self.gpu.clock.completion());
+        }
         self.upload(to, from)
     }
 
@@ -53,10 +60,13 @@ impl Context {
     pub fn copy_to_host(&mut self, to: &mut [u8], from: u64, stream: Option<Handle>) -> Result<Completion> {
         self.outside_graphs(stream, "copying to the host")?;
         self.require_no_backlog()?;
-        self.gpu.clock.submit();
         self.gpu.memory.read(from, to).map_err(bad_argument)?;
+        if stream.is_some_and(|stream| self.runs_aside(stream)) {
+            return Ok(Completion::At(self.host_ns()));
+        }
+        self.gpu.clock.submit();
         self.gpu.charge_transfer(Some(from), None, to.len());
-        Ok(self.gpu.clock.completion())
+        Ok(self.wait_until(self.gpu.clock.completion()))
     }
 
     pub fn copy_on_device(&mut self, to: u64, from: u64, len: usize, stream: Option<Handle>) -> Result<()> {

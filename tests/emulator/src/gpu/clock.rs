@@ -1,36 +1,36 @@
-//! Virtual time, which only work advances, and the pacing that keeps the host's clock from running ahead of it.
-
-use std::time::{Duration, Instant};
+//! Virtual time, for the GPU and for the host that feeds it. Nothing here reads the real clock.
 
 use super::power::PowerCap;
+use crate::config::Config;
 use crate::sm::CycleCounter;
 
-/// The moment, on the host's clock, by which some work would have finished.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The virtual time, in nanoseconds, by which some work has finished.
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub enum Completion {
-    At(Instant),
+    At(f64),
     Never,
 }
 
 impl Completion {
-    pub fn has_passed(self) -> bool {
-        matches!(self, Self::At(moment) if moment <= Instant::now())
-    }
-
+    /// Blocks for ever on work that hangs. The caller must not hold the context.
     pub fn wait(self) {
-        match self {
-            Self::At(moment) => std::thread::sleep(moment.saturating_duration_since(Instant::now())),
-            Self::Never => loop {
+        if self == Self::Never {
+            loop {
                 std::thread::park();
-            },
+            }
         }
     }
 }
 
 pub struct Clock {
+    /// When the work submitted so far ends.
     now_ns: f64,
-    completion: Completion,
+    is_hung: bool,
+    host_ns: f64,
+    /// What the host takes from the end of a wait to its next submission.
+    turnaround_ns: f64,
+    has_waited: bool,
     highest_hertz: f64,
     cycles: f64,
     power_cap: Option<PowerCap>,
@@ -40,9 +40,17 @@ impl Clock {
     /// Not zero, so that a timestamp can be told from cleared memory.
     const START_NS: f64 = 1e9;
 
-    pub fn new(highest_hertz: f64, power_cap: Option<PowerCap>) -> Self {
-        let (now_ns, completion) = (Self::START_NS, Completion::At(Instant::now()));
-        Self { now_ns, completion, highest_hertz, cycles: now_ns * 1e-9 * highest_hertz, power_cap }
+    pub fn new(config: &Config, power_cap: Option<PowerCap>) -> Self {
+        Self {
+            now_ns: Self::START_NS,
+            is_hung: false,
+            host_ns: Self::START_NS,
+            turnaround_ns: config.host_ns,
+            has_waited: false,
+            highest_hertz: config.sm_hertz(),
+            cycles: Self::START_NS * 1e-9 * config.sm_hertz(),
+            power_cap,
+        }
     }
 
     /// The SM clock over its maximum.
@@ -58,33 +66,55 @@ impl Clock {
         self.now_ns
     }
 
-    /// When all the work submitted so far will be done.
-    pub fn completion(&self) -> Completion {
-        self.completion
+    pub fn host_ns(&self) -> f64 {
+        self.host_ns
     }
 
-    /// Marks a submission: its work starts now, or when the work before it ends.
-    pub fn submit(&mut self) {
-        if let Completion::At(moment) = &mut self.completion {
-            *moment = Instant::now().max(*moment);
+    /// When all the work submitted so far will be done.
+    pub fn completion(&self) -> Completion {
+        if self.is_hung { Completion::Never } else { Completion::At(self.now_ns) }
+    }
+
+    pub fn has_passed(&self, completion: Completion) -> bool {
+        matches!(completion, Completion::At(moment) if moment <= self.host_ns)
+    }
+
+    /// The host is busy or asleep for this long, while the GPU works on.
+    pub fn spend_on_host(&mut self, nanoseconds: f64) {
+        self.host_ns += nanoseconds;
+    }
+
+    /// Moves the host on to `completion`, and returns it.
+    pub fn wait_until(&mut self, completion: Completion) -> Completion {
+        if let Completion::At(moment) = completion
+            && moment > self.host_ns
+        {
+            self.host_ns = moment;
+            self.has_waited = true;
         }
-        self.power_cap.iter().for_each(PowerCap::start_work);
+        completion
+    }
+
+    /// Marks a submission. If the work before it has ended, the GPU was idle until now, however short the gap.
+    pub fn submit(&mut self) {
+        if std::mem::take(&mut self.has_waited) {
+            self.host_ns += self.turnaround_ns;
+        }
+        if self.host_ns > self.now_ns {
+            self.advance(self.host_ns - self.now_ns, 0.0);
+        }
     }
 
     /// Counts work that takes `total_ns`, and keeps the tensor cores busy for `matrix_ns` of that.
     pub fn advance(&mut self, total_ns: f64, matrix_ns: f64) {
         self.cycles = self.cycle_counter().at(self.now_ns + total_ns);
         self.now_ns += total_ns;
-        if let Completion::At(moment) = &mut self.completion {
-            *moment += Duration::from_nanos(total_ns.ceil() as u64);
-            if let Some(power_cap) = &self.power_cap {
-                let remaining = moment.saturating_duration_since(Instant::now());
-                power_cap.finish_work(total_ns, matrix_ns, remaining.as_nanos() as f64);
-            }
+        if let Some(power_cap) = self.power_cap.as_mut().filter(|_| total_ns > 0.0) {
+            power_cap.follow(matrix_ns / total_ns, total_ns);
         }
     }
 
     pub fn hang(&mut self) {
-        self.completion = Completion::Never;
+        self.is_hung = true;
     }
 }

@@ -17,10 +17,10 @@ use self::cache::{Cache, LINE_BYTES};
 pub use self::clock::{Clock, Completion};
 pub use self::matmul::{Matmul, Matrix, Problem};
 use self::overlap::PreviousLaunch;
-pub use self::power::PowerCap;
+use self::power::PowerCap;
 pub use self::trace::Cost;
 use self::trace::{Signature, SteadyTraces, Traces};
-use crate::config::{Config, Fault, KernelFault, L2_BYTES};
+use crate::config::{Config, Fault, KernelFault};
 use crate::error::{Result, ensure};
 use crate::memory::{Memory, Sharing};
 use crate::sm::{self, Access, Activity, HeldWrites, Launch, LinkTraffic, LogLine, RegisterPool};
@@ -64,12 +64,12 @@ impl Gpu {
         Self {
             memory: Memory::new(index, config.free_bytes(), config.has(&Fault::LostWrites(index))),
             speed: if config.has(&Fault::Slow(index)) { SLOW_SHARE } else { 1.0 },
-            clock: Clock::new(config.sm_hertz(), PowerCap::of(&config, index)),
-            sticky_cache: config.has(&Fault::StickyCache).then(|| Cache::new(STICKY_REACH * L2_BYTES)),
+            clock: Clock::new(&config, PowerCap::of(&config, index)),
+            sticky_cache: config.has(&Fault::StickyCache).then(|| Cache::new(STICKY_REACH * config.l2_bytes)),
+            cache: Cache::new(config.l2_bytes),
             index,
             config,
             previous_launch: PreviousLaunch::default(),
-            cache: Cache::new(L2_BYTES),
             traces: Traces::default(),
             steady: SteadyTraces::default(),
             launches: 0,
@@ -135,6 +135,11 @@ impl Gpu {
         if self.config.has(&Fault::LateTenant(self.index)) {
             let launches = &self.config.machine.gpu(self.index).launches;
             launches.set(launches.get() + 1.0);
+        }
+        for fault in &self.config.faults {
+            if let Fault::SlowFree(readings) = *fault {
+                self.config.machine.gpu(self.index).readings_until_free.set(readings as f64);
+            }
         }
         self.held.deliver_all(&mut self.memory)
     }

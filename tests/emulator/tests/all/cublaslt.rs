@@ -1,12 +1,8 @@
 //! cuBLASLt's C functions. A process has one machine, so each test runs again in a process of its own.
 
-mod common;
-
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::process::Command;
 
-use common::get;
 use float8::F8E4M3;
 use half::bf16;
 use rstar_emulator::abi::Code;
@@ -17,6 +13,9 @@ use rstar_emulator::abi::memory::*;
 use rstar_emulator::abi::stream::*;
 use rstar_emulator::driver::Handle;
 use rstar_emulator::error::Status;
+
+use crate::common::get;
+use crate::common::rank::alone;
 
 const BF16: u32 = 14;
 const E4M3: u32 = 28;
@@ -30,28 +29,13 @@ const K: usize = 32;
 const LEADING: usize = 48;
 const BATCHES: usize = 2;
 
-/// Runs `body` in a new process, with a current context on a machine that has these settings.
-fn on_machine(settings: &[(&str, &str)], body: impl FnOnce()) {
-    const MARK: &str = "CUBLASLT_TEST_MACHINE";
-    let machine = format!("{settings:?}");
-    match std::env::var(MARK) {
-        Ok(wanted) if wanted != machine => {}
-        Ok(_) => {
-            assert_eq!(cuInit(0), 0);
-            assert_eq!(cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, 0))), 0);
-            body();
-        }
-        Err(_) => {
-            let mut test = Command::new(std::env::current_exe().unwrap());
-            test.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, machine);
-            let output = test
-                .envs(settings.iter().map(|(name, value)| (format!("RSTAR_EMULATOR_{name}"), value)))
-                .output()
-                .unwrap();
-            let report = String::from_utf8_lossy(&output.stdout);
-            assert!(report.contains("ok. 1 passed"), "{report}");
-        }
-    }
+/// Runs `body` in a new process, with a current context on a machine that has these options.
+fn on_machine(options: &str, body: impl FnOnce()) {
+    alone(options, || {
+        assert_eq!(cuInit(0), 0);
+        assert_eq!(cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, 0))), 0);
+        body();
+    });
 }
 
 type Setter = unsafe extern "C" fn(Handle, u32, *const u8, usize) -> Code;
@@ -190,7 +174,7 @@ impl Product {
 
 #[test]
 fn a_direct_call_computes_with_its_strides_and_factors() {
-    on_machine(&[], || {
+    on_machine("", || {
         let product = Product::new(BF16);
         assert_eq!(product.run_with([2.0, -1.0], None, [0, 0]), 0);
         assert_eq!(product.result(), expected(2.0, -1.0));
@@ -211,7 +195,7 @@ fn a_direct_call_computes_with_its_strides_and_factors() {
 fn a_replay_is_charged_at_the_rate_of_its_type_and_writes_nothing() {
     let flops = (2 * M * N * K * BATCHES) as f64;
     for (gpu, data_type, flops_per_us) in [("b200", E4M3, 10.0), ("h100", BF16, 5.0), ("a100", BF16, 10.0)] {
-        on_machine(&[("GPU", gpu), ("TFLOPS", "1e-5")], || {
+        on_machine(&format!("--gpu {gpu} --tflops 1e-5"), || {
             let product = Product::new(data_type);
             assert!((product.replay_us() - 2.0 - flops / flops_per_us).abs() < 0.6);
             assert_eq!(product.result(), expected(0.0, 1.0));
@@ -221,7 +205,7 @@ fn a_replay_is_charged_at_the_rate_of_its_type_and_writes_nothing() {
 
 #[test]
 fn operands_go_through_the_cache() {
-    on_machine(&[("GBPS", "0.01")], || {
+    on_machine("--gbps 0.01", || {
         let mut product = Product::new(BF16);
         product.layouts[0] = layout(BF16, K, M, K);
         product.addresses[0] = get(|address| cuMemAlloc_v2(address, 2 * BATCHES * K * M));
@@ -234,7 +218,7 @@ fn operands_go_through_the_cache() {
 
 #[test]
 fn an_algorithm_needs_its_workspace() {
-    on_machine(&[], || {
+    on_machine("", || {
         let product = Product::new(BF16);
         assert_eq!(size_of::<HeuristicResult>(), 96);
         assert_eq!(product.algorithms(0).unwrap().len(), 1);
@@ -254,7 +238,7 @@ fn an_algorithm_needs_its_workspace() {
 
 #[test]
 fn bad_arguments_are_refused_and_what_is_not_modelled_ends_the_context() {
-    on_machine(&[], || {
+    on_machine("", || {
         let good = Product::new(E4M3);
         let ([_, b, d], [a_address, b_address, d_address]) = (good.layouts, good.addresses);
         let with_a = |a| Product { layouts: [a, b, d], ..good };
@@ -280,7 +264,7 @@ fn bad_arguments_are_refused_and_what_is_not_modelled_ends_the_context() {
 
 #[test]
 fn a_replay_faults_out_of_bounds() {
-    on_machine(&[], || {
+    on_machine("", || {
         let mut product = Product::new(BF16);
         product.addresses[2] += 16;
         assert_eq!(
@@ -292,7 +276,7 @@ fn a_replay_faults_out_of_bounds() {
 
 #[test]
 fn faults_pick_it_by_name() {
-    on_machine(&[("FAULTS", "wrong-output=cublaslt\nreplay-crash=cublaslt")], || {
+    on_machine("--fault wrong-output=cublaslt --fault replay-crash=cublaslt", || {
         let product = Product::new(BF16);
         assert_eq!(product.run(), 0);
         assert_eq!(product.result(), expected(-1.0, 0.0));
@@ -300,21 +284,21 @@ fn faults_pick_it_by_name() {
         let crash = (0..50).position(|_| [cuGraphLaunch(graph, product.stream), cuCtxSynchronize()] != [0, 0]);
         assert_eq!(crash, Some(40));
     });
-    on_machine(&[("FAULTS", "crash=cublaslt")], || {
+    on_machine("--fault crash=cublaslt", || {
         assert_eq!([Product::new(BF16).run(), cuCtxSynchronize()], [0, Status::IllegalAddress as Code]);
     });
 }
 
 #[test]
 fn an_a100_has_bf16_but_neither_fp8_nor_later_ptx() {
-    on_machine(&[("GPU", "a100")], || {
+    on_machine("--gpu a100", || {
         let [major, minor, sm_khz, sms] =
             [75, 76, 13, 16].map(|name| get(|value| cuDeviceGetAttribute(value, name, 0)));
         assert_eq!([major, minor], [8, 0]);
         assert!((f64::from(sm_khz * sms) * 1e3 * 2048.0 / 0.4e12 - 1.0).abs() < 1e-3);
         assert_eq!([Product::new(E4M3).run(), Product::new(BF16).run()], [NOT_SUPPORTED, 0]);
         let load = |target| {
-            let source = common::module("").replace("sm_90", target) + "\0";
+            let source = crate::common::module("").replace("sm_90", target) + "\0";
             // SAFETY: the string is terminated.
             unsafe { cuModuleLoadData(Some(&mut MaybeUninit::uninit()), source.as_ptr()) }
         };

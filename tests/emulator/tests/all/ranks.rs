@@ -1,12 +1,10 @@
 //! Jobs of several processes: NCCL, and memory handles that pass between them.
 
-mod common;
-
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use common::get;
-use common::rank::*;
+use crate::common::get;
+use crate::common::rank::*;
 use rstar_emulator::abi::Code;
 use rstar_emulator::abi::memory::*;
 use rstar_emulator::abi::nccl::*;

@@ -1,10 +1,8 @@
 //! Tensor-core products in each format: their values, their cost, their modes and their replay.
 
-mod common;
-
 use std::path::Path;
 
-use common::{Rig, status};
+use crate::common::{Rig, status};
 use rstar_emulator::config::{Config, Model};
 use rstar_emulator::driver::Shape;
 use rstar_emulator::error::Status;

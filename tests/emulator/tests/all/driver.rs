@@ -1,10 +1,8 @@
 //! The driver's checks: memory, modules, launches, capture, and the faults that are planted in kernels.
 
-mod common;
-
 use std::sync::Arc;
 
-use common::{Rig, module, shape, status};
+use crate::common::{Rig, module, shape, status};
 use rstar_emulator::config::{Config, Model};
 use rstar_emulator::driver::{CaptureMode, Completion, Context, DEFAULT_STREAM, Shape};
 use rstar_emulator::error::Status;

@@ -1,8 +1,6 @@
 //! What single instructions compute. The expected values follow the PTX ISA's definitions.
 
-mod common;
-
-use common::{Rig, failure_of, shape};
+use crate::common::{Rig, failure_of, shape};
 use rstar_emulator::driver::Shape;
 use rstar_emulator::error::Status;
 

@@ -1,8 +1,6 @@
 //! The rules of the memory model, each on a small kernel that keeps it and one that breaks it.
 
-mod common;
-
-use common::{Rig, shape};
+use crate::common::{Rig, shape};
 use rstar_emulator::config::{Config, Model, Order};
 use rstar_emulator::driver::Shape;
 

@@ -19,8 +19,21 @@ pub const UINT8: u32 = 1;
 
 /// Runs the calling test again in one process for each rank. There, it runs `body` and does not return.
 pub fn job(ranks: usize, options: &str, body: impl FnOnce(Rank)) -> Vec<ExitStatus> {
+    in_processes(ranks, &format!("--gpus 4 {options}"), |rank| body(Rank::new(rank as i32)))
+}
+
+/// For a test of the C functions, whose state and options belong to the process.
+pub fn alone(options: &str, body: impl FnOnce()) {
+    assert!(in_processes(1, options, |_| body()).iter().all(ExitStatus::success), "{options}");
+}
+
+fn in_processes(ranks: usize, options: &str, body: impl FnOnce(usize)) -> Vec<ExitStatus> {
     if let Ok(rank) = std::env::var("EMULATOR_TEST_RANK") {
-        body(Rank::new(rank.parse().unwrap()));
+        // A test may ask for several machines, and this process is on one of them.
+        if std::env::var("EMULATOR_TEST_OPTIONS").unwrap() != options {
+            return Vec::new();
+        }
+        body(rank.parse().unwrap());
         std::process::exit(0);
     }
     // The test binary holds the emulator, so any file can stand in for the library.
@@ -29,9 +42,10 @@ pub fn job(ranks: usize, options: &str, body: impl FnOnce(Rank)) -> Vec<ExitStat
     let test = std::thread::current().name().unwrap().to_owned();
     let start = |rank: usize| {
         let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/emulate"));
-        script.args(["--gpus", "4"]).args(options.split_whitespace()).args(["--", "timeout", "60"]);
+        script.args(["--host-us", "0"]).args(options.split_whitespace()).args(["--", "timeout", "60"]);
         script.arg(std::env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]).stdout(Stdio::null());
         script.env("RSTAR_EMULATOR_LIBRARY", &library).env("EMULATOR_TEST_RANK", rank.to_string());
+        script.env("EMULATOR_TEST_OPTIONS", options);
         script.env("NCCL_COMM_ID", format!("{test}-{}:1", std::process::id())).spawn().unwrap()
     };
     let processes: Vec<_> = (0..ranks).rev().map(start).collect();

@@ -1,7 +1,5 @@
 //! A context with a stream, and shorthand for running hand-written PTX on it.
 
-#![allow(dead_code, reason = "each test binary uses a part")]
-
 pub mod rank;
 
 use std::mem::MaybeUninit;
@@ -88,7 +86,12 @@ impl Rig {
         Self::on_gpu(config, 0)
     }
 
+    /// Its host takes no time, so events show the GPU's work alone.
     pub fn on_gpu(config: Config, index: usize) -> Self {
+        Self::on_host(Config { host_ns: 0.0, ..config }, index)
+    }
+
+    pub fn on_host(config: Config, index: usize) -> Self {
         let mut context = Context::new(Arc::new(config), index);
         Self { stream: context.create_stream(false), context }
     }

@@ -1,10 +1,8 @@
 //! Two GPUs that share memory by fabric handles: mapping, waiting, ordering and cost.
 
-mod common;
-
 use std::time::{Duration, Instant};
 
-use common::{Rig, shape, status};
+use crate::common::{Rig, shape, status};
 use rstar_emulator::config::{Config, Model};
 use rstar_emulator::driver::GRANULARITY;
 use rstar_emulator::error::Status;

@@ -1,14 +1,12 @@
 //! The C functions, called as a program would call them, on the default machine.
 
-mod common;
-
 use std::ffi::CStr;
 use std::fs;
 use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 
-use common::get;
+use crate::common::get;
 use rstar_emulator::abi::Code;
 use rstar_emulator::abi::device::*;
 use rstar_emulator::abi::launch::*;
@@ -34,7 +32,7 @@ fn a_kernel_runs_and_an_unknown_launch_attribute_ends_the_context() {
     assert_eq!(cuCtxSynchronize(), Status::InvalidContext as Code);
     assert_eq!(cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, 0))), 0);
 
-    let source = common::module("st.global.u64 [%a], %b;") + "\0";
+    let source = crate::common::module("st.global.u64 [%a], %b;") + "\0";
     let values = [get(|address| cuMemAlloc_v2(address, 8)), 0x1234_5678_9abc];
     let arguments = values.each_ref().map(|value| std::ptr::from_ref(value).cast::<u8>());
     let cooperative_launch = LaunchAttribute { id: 2, value: AttributeValue { bytes: [0; 64] } };

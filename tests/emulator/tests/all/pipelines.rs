@@ -1,11 +1,9 @@
 //! Waits for tensor copies: planted bugs, deadlines, and the log of what a launch used.
 
-mod common;
-
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use common::{Rig, byte_map, shape, status};
+use crate::common::{Rig, byte_map, shape, status};
 use rstar_emulator::config::{Config, Model};
 use rstar_emulator::driver::{Handle, Shape};
 use rstar_emulator::error::{Result, Status};

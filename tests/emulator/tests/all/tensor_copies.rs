@@ -1,8 +1,6 @@
 //! Tensor maps, and the copies that use them.
 
-mod common;
-
-use common::{Rig, byte_map, shape, status};
+use crate::common::{Rig, byte_map, shape, status};
 use rstar_emulator::config::{Config, Model, Order};
 use rstar_emulator::driver::Shape;
 use rstar_emulator::error::{Result, Status};

@@ -50,16 +50,28 @@ fn every_fault_in_the_help_is_known_to_the_script_and_to_the_library() {
     let list = help.split_once("may be repeated:").unwrap().1.split_once("TEXT picks").unwrap().0;
     let faults: Vec<_> = list
         .split(',')
-        .map(|fault| fault.trim().replace("=N", "=2").replace(":N", ":2").replace("PERCENT:MS", "20:500"))
+        .map(|fault| {
+            fault
+                .trim()
+                .replace("=N", "=2")
+                .replace(":N", ":2")
+                .replace("PERCENT:MS", "20:500")
+                .replace("PERIOD", "900")
+        })
         .flat_map(|fault| match fault.strip_suffix("MODE") {
             Some(stem) => Mode::NAMES.map(|(mode, _)| format!("{stem}{mode}")).into(),
             None => vec![fault],
         })
         .collect();
-    assert_eq!(faults.len(), 44);
+    assert_eq!(faults.len(), 47);
     for fault in faults {
         assert!(fault.parse::<rstar_emulator::config::Fault>().is_ok(), "{fault}");
-        assert!(emulate(&["--lost-flag", "lost", "--fault", &fault, "--", "true"]).status.success(), "{fault}");
+        assert!(
+            emulate(&["--lost-flag", "lost", "--pause-flag", "paused", "--fault", &fault, "--", "true"])
+                .status
+                .success(),
+            "{fault}"
+        );
     }
 }
 

@@ -1,10 +1,6 @@
 //! The virtual clock. At the default rates a launch costs 2 µs, and 4,000 bytes cost 1 µs.
 
-mod common;
-
-use std::time::{Duration, Instant};
-
-use common::{Rig, shape, status};
+use crate::common::{Rig, shape, status};
 use rstar_emulator::config::{Config, Fault, Model};
 use rstar_emulator::driver::{Handle, Shape};
 use rstar_emulator::error::Status;
@@ -188,7 +184,7 @@ fn a_capped_clock_sinks_under_load_with_its_time_constant_and_recovers_when_idle
         assert!((0.8 * ms + 10.0 * (1.0 - (-ms / 50.0).exp()) - full_speed_ms).abs() < 0.5, "{ms} ms");
         let cycles = rig.words(stamps, 2);
         assert!((f64::from(cycles[1] - cycles[0]) / highest_hertz * 1e3 - full_speed_ms).abs() < 0.1, "{cycles:?}");
-        std::thread::sleep(Duration::from_secs(1));
+        rig.context.spend_on_host(1e9);
     }
 }
 
@@ -208,7 +204,57 @@ fn sleeping_advances_the_timer_and_the_cycle_counter() {
 fn synchronising_takes_the_virtual_time_even_when_the_events_lie() {
     let mut rig = Rig::with(Config { launch_ns: 50e6, faults: vec![Fault::Timer], ..Config::new(Model::B200) });
     let function = rig.function("");
-    let started = Instant::now();
+    let started_ns = rig.context.host_ns();
     assert_near(rig.time(|rig| rig.launch(function, shape(1, 1), [0, 0]).unwrap()), 1000.0);
-    assert!(started.elapsed() >= Duration::from_millis(50));
+    assert_near((rig.context.host_ns() - started_ns) / 1e3, 50_000.0);
+}
+
+#[test]
+fn the_gpu_idles_while_the_host_turns_round_unless_work_is_queued() {
+    for (queued, expected_us) in [(0, 1000.0 + 200.0 + 1000.0), (1, 3.0 * 1000.0)] {
+        let mut rig = Rig::on_host(Config { launch_ns: 1e6, ..Config::new(Model::B200) }, 0);
+        let (function, event) = (rig.function(""), rig.context.create_event(true));
+        let launch = |rig: &mut Rig| rig.launch(function, shape(1, 1), [0, 0]).unwrap();
+        let microseconds = rig.time(|rig| {
+            launch(rig);
+            rig.context.record_event(event, rig.stream).unwrap();
+            (0..queued).for_each(|_| launch(rig));
+            let completion = rig.context.event_completion(event).unwrap().unwrap();
+            rig.context.wait_until(completion).wait();
+            launch(rig);
+        });
+        assert_near(microseconds, expected_us);
+    }
+}
+
+/// The SM clock over its maximum after each launch of 41 µs at full load, with `gap_ns` of idleness before each.
+fn clock_shares(fault: &str, gap_ns: f64, launches: usize) -> Vec<f64> {
+    let faults = vec![fault.parse().unwrap()];
+    let config = Config { flops_per_second: 8e10, launch_ns: 0.0, faults, ..Config::new(Model::H100) };
+    let (machine, mut rig) = (config.machine.clone(), Rig::with(config));
+    let (multiply, out) = (rig.function(MULTIPLY), rig.allocate(512));
+    let block = Shape { dynamic_shared_bytes: 128, ..shape(1, 128) };
+    let graph = rig.graph(|rig| rig.launch(multiply, block, [out, 0]).unwrap());
+    let share_after_launch = |_| {
+        rig.context.spend_on_host(gap_ns);
+        rig.time_replay(graph);
+        1.0 - machine.gpu(0).clock_deficit.get()
+    };
+    (0..launches).map(share_after_launch).collect()
+}
+
+#[test]
+fn every_gap_cools_a_capped_gpu_however_short() {
+    let settled = |gap_ns| *clock_shares("sinking-clock=20:10", gap_ns, 3000).last().unwrap();
+    assert!((settled(0.0) - 0.8).abs() < 1e-3);
+    // A launch then takes 50 µs, so the GPU is busy for 10 parts in 11.
+    assert!((settled(5e3) - (1.0 - 0.2 * 10.0 / 11.0)).abs() < 1e-3, "{}", settled(5e3));
+}
+
+#[test]
+fn a_ringing_clock_overshoots_by_its_decay_over_half_a_period_and_then_settles() {
+    let shares = clock_shares("ringing-clock=20:20:10", 0.0, 4000);
+    let lowest = shares.iter().copied().fold(1.0, f64::min);
+    assert!((lowest - (0.8 - 0.2 * (-0.25f64).exp())).abs() < 2e-3, "{lowest}");
+    assert!((shares.last().unwrap() - 0.8).abs() < 1e-3);
 }
