@@ -72,7 +72,9 @@ def measure(words: list[str], leftover: str | None) -> Cost:
         with tempfile.TemporaryFile() as told:
             start = time.perf_counter()
             shell = ["sh", "-c", '"$@" >/dev/null & echo $!', "sh", *words]
-            process = int(subprocess.run(shell, stdout=subprocess.PIPE, stderr=told, env=environment, check=True).stdout)
+            process = int(
+                subprocess.run(shell, stdout=subprocess.PIPE, stderr=told, env=environment, check=True).stdout
+            )
             _, status, usage = os.wait4(process, 0)
             costs.append(Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6))
             if (code := os.waitstatus_to_exitcode(status)) not in (0, 3):

@@ -48,7 +48,8 @@ impl<'a> PlacedStep<'a> {
     pub fn row(&self, placements: &[Placement], load: &ExpertLoad) -> Row {
         let own = self.planner.model.moe_layers.map_or(usize::MAX, |layers| layers.max(1) as usize);
         let timed = |(placement, load): (&Placement, &LayerLoad)| {
-            let (gpu, at_peak) = (self.slots().slowest(placement, load), self.at_peak.slowest(placement, load));
+            let at_peak = self.at_peak.slowest(placement, load);
+            let gpu = self.fitted.as_ref().map_or(at_peak, |fitted| fitted.slowest(placement, load));
             let communication = self.planner.communication_at_peak(&self.planner.sends_at(self.step, self.lb(&gpu)));
             let peak = times(self.planner.peak_ratio(self.step), &self.experts_at_peak(&at_peak), communication, true);
             ((self.lb(&gpu), gpu.touched), (self.times(&gpu), peak))

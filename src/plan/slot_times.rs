@@ -22,6 +22,7 @@ pub struct SlotTimes<'a> {
 }
 
 /// What a layer waits for, of the GPUs of a group.
+#[derive(Clone, Copy)]
 pub struct SlowestGpu {
     /// `weight_read` and `compute` are each the longest on any GPU.
     pub parts: TimeParts,

@@ -30,7 +30,7 @@ type Stamp = [u64; 3];
 
 /// One replay in the stream: a stamp, `start`, the graph, `end`, a stamp, `stamped`.
 /// Back to back, one replay's second stamp and `stamped` are the next one's first stamp and `start`.
-struct Sample {
+struct QueuedSample {
     graph: Rc<CudaGraph>,
     start: Rc<CudaEvent>,
     end: CudaEvent,
@@ -49,7 +49,7 @@ struct Elapsed {
 
 pub struct Timer {
     /// Queued and not yet read, the oldest first. Those of an earlier graph only kept the GPU busy.
-    queue: VecDeque<Sample>,
+    queue: VecDeque<QueuedSample>,
     graph: Option<Rc<CudaGraph>>,
     /// The end and the length of the last sample that was read.
     last_end: Option<CudaEvent>,
@@ -166,7 +166,7 @@ impl Timer {
         if self.queue.len() >= length {
             return Ok(());
         }
-        let has_ended = |last: &Sample| last.end.try_is_complete().named("cuEventQuery");
+        let has_ended = |last: &QueuedSample| last.end.try_is_complete().named("cuEventQuery");
         let is_dry = self.queue.back().map_or(Ok(true), has_ended)?;
         let mut slot = self.take_stamp(if is_dry { HOLD_NS } else { 0 })?;
         if self.queue.is_empty() {
@@ -178,7 +178,7 @@ impl Timer {
             let end = self.record_event()?;
             let slots = [slot, self.take_stamp(0)?];
             let stamped = Rc::new(self.record_event()?);
-            self.queue.push_back(Sample { graph: graph.clone(), start, end, stamped: stamped.clone(), slots });
+            self.queue.push_back(QueuedSample { graph: graph.clone(), start, end, stamped: stamped.clone(), slots });
             (start, slot) = (stamped, slots[1]);
         }
         Ok(())
@@ -186,7 +186,7 @@ impl Timer {
 
     /// The time of the oldest sample, and of the gap between it and the one before.
     fn read_oldest(&mut self) -> Result<(Micros, Micros), DeviceError> {
-        let Sample { start, end, .. } = self.queue.pop_front().ok_or_else(|| unplanned("no sample is queued"))?;
+        let QueuedSample { start, end, .. } = self.queue.pop_front().ok_or_else(|| unplanned("no sample is queued"))?;
         let time = time_between(&start, &end)?;
         let gap = self.last_end.as_ref().map_or(Ok(Micros(0.0)), |last| time_between(last, &start))?;
         self.elapsed.device = Some(self.elapsed.device.map_or(time, |before| before + gap + time));

@@ -1,5 +1,8 @@
 //! DeepSeek's expert-parallel load balancer (EPLB), which evens out tokens. It may put an expert on one GPU twice.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use crate::spec::expert_load::LayerLoad;
 use crate::spec::placement::Placement;
 
@@ -33,12 +36,13 @@ pub fn place(load: &LayerLoad, gpus: usize, slots: usize, Hierarchy { groups, no
 /// each slot's expert, and each expert's replicas.
 pub fn replicate(loads: &[f64], slots: usize, most: usize) -> (Vec<usize>, Vec<usize>) {
     let (mut replicas, mut counts) = (Vec::from_iter(0..loads.len()), vec![1; loads.len()]);
-    let mut shares = loads.to_vec();
-    while replicas.len() < slots {
-        let hottest = (1..loads.len()).fold(0, |best, next| if shares[next] > shares[best] { next } else { best });
+    let ranked =
+        |expert: usize, count: usize| (count < most, (loads[expert] / count as f64).to_bits(), Reverse(expert));
+    let mut shares = BinaryHeap::from_iter((0..loads.len()).map(|expert| ranked(expert, 1)));
+    while let Some((_, _, Reverse(hottest))) = shares.pop().filter(|_| replicas.len() < slots) {
         replicas.push(hottest);
         counts[hottest] += 1;
-        shares[hottest] = if counts[hottest] < most { loads[hottest] / counts[hottest] as f64 } else { -1.0 };
+        shares.push(ranked(hottest, counts[hottest]));
     }
     (replicas, counts)
 }
@@ -49,11 +53,15 @@ fn pack(weights: &[f64], bins: usize) -> Vec<Vec<usize>> {
     if room > 1 {
         order.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
     }
-    let (mut packed, mut totals) = (vec![Vec::with_capacity(room); bins], vec![0.0; bins]);
+    let mut packed = vec![Vec::with_capacity(room); bins];
+    // Floats of 0 or more are ordered as their bits are.
+    let mut open = BinaryHeap::from_iter((0..bins).map(|bin| Reverse((0.0_f64.to_bits(), bin))));
     for item in order {
-        let bin = (1..bins).fold(0, |best, next| if totals[next] < totals[best] { next } else { best });
+        let Reverse((total, bin)) = open.pop().expect("the bins have room for every item");
         packed[bin].push(item);
-        totals[bin] = if packed[bin].len() < room { totals[bin] + weights[item] } else { f64::INFINITY };
+        if packed[bin].len() < room {
+            open.push(Reverse(((f64::from_bits(total) + weights[item]).to_bits(), bin)));
+        }
     }
     packed
 }

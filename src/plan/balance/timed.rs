@@ -166,9 +166,14 @@ impl PlacementSearch<'_> {
                     for (to, &taken) in held[other].iter().enumerate() {
                         let (out, back) = (weights[given as usize], weights[taken as usize]);
                         let (time, load) = (out.time - back.time, out.load - back.load);
-                        let after = cost
-                            .of(ours.time - time, ours.load - load)
-                            .max(cost.of(theirs.time + time, theirs.load + load));
+                        if time <= 0.0 && load <= 0.0 {
+                            continue;
+                        }
+                        let relieved = cost.of(ours.time - time, ours.load - load);
+                        if relieved >= least {
+                            continue;
+                        }
+                        let after = relieved.max(cost.of(theirs.time + time, theirs.load + load));
                         if after < least && !held[slowest].contains(&taken) {
                             (least, best) = (after, Some((other, from, to)));
                         }
