@@ -33,7 +33,7 @@ LEAST_BYTES = 252e6
 # For vLLM, in percent: the median, the 90th percentile, and the median from 256 rows.
 GOALS = {"an EP size": (2.5, 12.0, 3.0), "a shape": (4.0, 15.0, 6.5)}
 COVERAGE_GOAL = (80, 98)
-WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0}
+WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0, "fp8-tensor": 1.0}
 HEADER = (
     "device,kernel_source,moe_dtype,op_name,hidden_size,inter_size,num_experts,topk,moe_tp_size,moe_ep_size,"
     "distribution,latency,num_tokens"

@@ -142,7 +142,7 @@ CASES: dict[str, Callable[[int], Call]] = {
     "run --replay": replay,
     "qualify --dry-run": lambda scale: Call("qualify", [sweep_config(scale)], {"dry_run": True, "gpu": "h100"}),
     "doctor --device cpu": lambda _: Call("doctor", flags={"device": "cpu"}),
-    "fit, a table": lambda scale: Call("fit", [timings(scale)], {"gpu": "b200"}),
+    "fit, a table": lambda scale: Call("fit", [timings(scale)], {"gpu": "b200", "model": "deepseek-v4.1-flash"}),
     "fit, a run": lambda scale: Call("fit", [emulated_run(scale)]),
     "plan": lambda scale: Call("plan", flags={"gpu": "b200", "tokens": tokens(scale)}),
     "plan --profile": lambda scale: Call("plan", flags={"profile": published(1)[0], "tokens": tokens(scale)}),

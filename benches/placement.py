@@ -3,7 +3,7 @@
 
     cargo build --release && benches/placement.py [--model M --load FILE --other FILE --ep N,..] [PLAN FLAGS]
 
-Without files it makes up two workloads of DeepSeek-V3. Other flags, such as --profile, go to `rstar plan`.
+Without files it makes up two workloads of DeepSeek-V3. All GPUs share one NVLink domain. Other flags, such as --profile, go to `rstar plan`.
 """
 
 import argparse
@@ -82,7 +82,7 @@ def main() -> int:
     eps = [int(ep) for ep in arguments.ep.split(",")]
     with tempfile.TemporaryDirectory() as folder:
         load, other = (arguments.load, arguments.other) if arguments.load else write_workloads(Path(folder), 3, 58, 256)
-        flags = ["--model", arguments.model, "--load", str(load), *rest]
+        flags = ["--model", arguments.model, "--load", str(load), "--domain", "128", *rest]
         least = print_gains("Predicted, on the load that was placed", flags, eps)
         print_gains("Predicted, placed from the other workload", [*flags, "--placed-from", str(other)], eps)
         seconds = seconds_to_place(Path(folder))

@@ -22,7 +22,7 @@ Speeds = dict[tuple[int, int], float]
 # DeepSeek-R1 on H20 with one draft token: a GPU's tokens a second, from Ant Group's post on lmsys.org of 2025-09-26.
 ANT_GROUP = {(16, 8): 278, (16, 32): 675, (32, 8): 293, (32, 32): 585}
 # These figures do not give the accepted tokens, which scale the step and change neither direction.
-ANT_GROUP_FLAGS = "--gpu h20 --model deepseek-v3 --domain 8 --nic-gbps 25 --draft 1 --accepted 1.8"
+ANT_GROUP_FLAGS = "--gpu h20 --model deepseek-v3 --domain 8 --nic-gbps 25GB/s --draft 1 --accepted 1.8"
 
 
 def mean_error(title: str, speeds: Speeds, flags: list[str]) -> float:
@@ -53,7 +53,7 @@ def main() -> int:
         return 0
     rows = csv.DictReader(Path(sys.argv[1]).read_text().splitlines())
     speeds = {(int(row["ep"]), int(row["requests"])): float(row["tokens_per_s_per_user"]) for row in rows}
-    flags = ["--model", "deepseek-v4.1-flash", "--draft", "3", "--accepted", "3.25"]
+    flags = ["--model", "deepseek-v4.1-flash", "--draft", "3", "--accepted", "3.25", "--domain", "64"]
     for report in ("deepseek-v4-pro-gb200-fp4-fp8-fused", "deepseek-v4-pro-gb200-fp4-fp8-layer"):
         mean_error(f"DeepSeek, from {report}", speeds, [*flags, "--profile", str(ROOT / "reports" / report)])
     return int(mean_error("DeepSeek, from B200's peaks", speeds, [*flags, "--gpu", "b200"]) > GOAL)

@@ -19,7 +19,7 @@ points = [(2**power, experts) for experts in (24, 48, 96) for power in range(13)
 lines = [f"{rows},{experts},{20 + 4 * experts * math.hypot(1, rows / 100)}\n" for rows, experts in points]
 table.write_text("rows_per_expert,experts,time_us\n" + "".join(lines))
 
-fit = rstar.fit(table, gpu="b200", precision="fp4-fp8", out=result)["fits"][0]
+fit = rstar.fit(table, gpu="b200", model="deepseek-v4.1-flash", out=result)["fits"][0]
 print(f"r* is {fit['r_star']:.0f}, and the formula gives {fit['r_star_formula']:.0f}")
 
 # %% Plan from them. On a GPU, `rstar.run(adapter="mine.py", out=result)` gives such a result for your kernel.

@@ -15,7 +15,8 @@ LAYERS = [
     ["import", "fit"],
     ["result"],
     ["compare", "measure", "plan"],
-    ["assess", "load"],
+    ["assess"],
+    ["load"],
     ["report"],
     ["qualify"],
     ["cli"],
@@ -24,11 +25,11 @@ LAYERS = [
 FORBIDDEN = [
     (
         r"\bstd::(fs|io|path|env|process|net)\b|\b(read_text|read_data|e?println)\b",
-        ["compare", "fit", "plan"],
+        ["assess", "compare", "fit", "plan", "result"],
         "this layer is pure, so do input and output in load.rs or cli/",
     ),
     (
-        r"\b(RunResult|ImportedResult|ImportedTables|Stored)\b",
+        r"\b(RunResult|Measurement|Timings)\b",
         ["compare", "plan", "report"],
         "use BenchResult, which is the same for runs and imports",
     ),

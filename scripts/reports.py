@@ -98,8 +98,7 @@ def fits_of(table: Path, model: str) -> Iterator[Json]:
     for fit in result["fits"]:
         curve = result["curves"][fit["curve"]]
         has_shape = all(curve["model"][key] == wanted[key] for key in ("experts", "top_k", "hidden", "intermediate"))
-        # The tables' plain `fp8` has one scale for each tensor, which no checkpoint here has.
-        if has_shape and curve["precision"] == wanted["precision"] and curve["dtype"] != "fp8":
+        if has_shape and curve["precision"] == wanted["precision"]:
             yield fit
 
 
@@ -126,10 +125,10 @@ def model_fits(model: str) -> Iterator[list[str | Path]]:
 def best_case(system: str) -> list[str | Path]:
     """The sound FP8 curve whose fastest point is the fastest of all."""
     files = [table for stack in STACKS for table in tables(system, stack, "moe")]
-    fits = [(table, fit) for table in files for fit in survey(table)["fits"] if fit["precision"] == "fp8"]
-    sound = [(table, fit) for table, fit in fits if fit["r_star"] and not (fit["apparent_only"] or fit["low_plateau"])]
+    fits = [(table, fit) for table in files for fit in survey(table)["fits"] if fit["precision"].startswith("fp8")]
+    sound = [(table, fit) for table, fit in fits if fit["r_star"] and not fit["apparent_only"]]
     table, fit = max(sound, key=lambda found: found[1]["details"]["best_tflops"])
-    return [table, "--precision", "fp8", "--shape", fit["shape"], "--kernel", fit["kernel"]]
+    return [table, "--precision", fit["precision"], "--shape", fit["shape"], "--kernel", fit["kernel"]]
 
 
 def imported(scratch: Path) -> Iterator[Path]:
@@ -155,7 +154,8 @@ def short(value: float) -> str:
 
 
 def row(answer: Json) -> str:
-    r_star = f"**{short(answer['r_star'])}**" if answer["r_star"] else f"≥ {short(answer['r_star_lower_bound'])}"
+    forms = {"r_star": "**{}**", "r_star_lower_bound": "≥ {}", "r_star_upper_bound": "≤ {}"}
+    (r_star,) = (form.format(short(answer[key])) for key, form in forms.items() if answer[key])
     stack = answer["stack"] + (", Mega MoE" if "Mega MoE" in answer["kernel"] else "")
     cells = [f"[{answer['model']}](reports/{answer['report']})", answer["device"], answer["precision"], stack, r_star]
     cells += [short(answer["r_star_formula"]), f"EP{answer['decode_ep']}", short(answer["decode_layer_us"])]

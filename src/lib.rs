@@ -15,10 +15,10 @@
 //! let knee = Curve::new(timings.collect(), parameters, Precision::Fp4Fp8).fit()?;
 //! assert_eq!((knee.r_star.round(), knee.t0.0.round()), (100.0, 10.0));
 //!
-//! // The EP to take for prefill and for decode, from the datasheet.
+//! // The EP to take for prefill and for decode, from the datasheet, on the nodes that a B200 comes in.
 //! let machine = Machine::of(Catalogue::load(None)?.get("b200")?, Precision::Fp4Fp8)?;
 //! let plan = Planner::new(Model::find("deepseek-v4.1-flash")?, Precision::Fp4Fp8, machine).plan()?;
-//! assert_eq!(plan.advice.iter().map(|advice| advice.recommended_ep).collect::<Vec<_>>(), [Some(2), Some(64)]);
+//! assert_eq!(plan.advice.iter().map(|advice| advice.recommended_ep).collect::<Vec<_>>(), [Some(2), Some(8)]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -27,7 +27,6 @@
 // The shared modules also hold code that only the command calls.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
-#[cfg(feature = "cli")]
 mod assess;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -62,6 +61,7 @@ pub use plan::outcome::{Advice, Bottleneck, Plan, Row, Times};
 pub use plan::planner::Planner;
 pub use plan::profile::Profile;
 pub use plan::serving::{Collective, TokenRouting};
+pub use record::caveat::{Caveat, CaveatKind};
 pub use record::fit::{Knee, KneeDetails, Reason, Refusal, StrayPoint};
 pub use record::link::LinkFit;
 pub use spec::catalogue::{Catalogue, Datasheet};

@@ -1,56 +1,69 @@
-//! Reads what a plan starts from. It lies above `plan/`, which reads no files.
+//! Reads a result or a profile of any release. It lies above `plan/` and `assess/`, which read no files.
 
 use std::path::Path;
 
-use crate::plan::profile::{Profile, Wanted};
-use crate::plan::profile_file::ProfileFile;
-use crate::record::stored::{PROFILE_FORMAT, Stored, check_schema, parse_result, result_path};
+use serde_json::Value;
+
+use crate::assess::refit;
+use crate::fit::solver::KneeModel;
+use crate::fit::tables::{curve, fit_tables, table_entry};
+use crate::plan::profile::Profile;
+use crate::record::fit::Refusal;
+use crate::record::migrate;
+use crate::record::migrate::profile::MigratedProfile;
+use crate::record::result::{RESULT_SCHEMA, StoredResult};
+use crate::record::stored::{PROFILE_FORMAT, Timings, damaged, parse_result, result_path, schema_of};
+use crate::record::tables::Tables;
 use crate::result::BenchResult;
-use crate::spec::document::deserialize;
+use crate::result::choice::{FitFilter, Question};
 use crate::spec::input::{InputError, read_data};
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 
-/// What `rstar plan --profile` may name.
-pub enum ResultOrProfile {
-    Result(Box<BenchResult>),
-    Profile(Box<Profile>),
-}
-
-impl ResultOrProfile {
+impl BenchResult {
+    /// A `result.json` or its folder, or an exported profile.
     pub fn read(path: &Path) -> Result<Self, InputError> {
         let path = result_path(path);
-        Self::parse(&read_data(&path)?).map_err(|error| error.within(path.display()))
+        let root = parse_result(&read_data(&path)?);
+        root.and_then(stored_result).map(Self::new).map_err(|error| error.within(path.display()))
     }
+}
 
-    fn parse(text: &str) -> Result<Self, InputError> {
-        let root = parse_result(text)?;
-        if root["format"] != PROFILE_FORMAT {
-            return Ok(Self::Result(Box::new(Stored::from_json(&root)?.into())));
-        }
-        check_schema(&root)?;
-        let damaged = |cause| InputError(format!("{cause}. The profile is damaged: export it again"));
-        Ok(Self::Profile(Box::new(deserialize(&root).and_then(ProfileFile::into_profile).map_err(damaged)?)))
+pub fn stored_result(mut root: Value) -> Result<StoredResult<Timings>, InputError> {
+    if schema_of(&root)? == RESULT_SCHEMA {
+        StoredResult::from_json(&root).map_err(damaged)
+    } else if root["format"] == PROFILE_FORMAT {
+        migrate::profile::migrate(root).map(|profile| fitted_profile(profile).into()).map_err(damaged)
+    } else {
+        migrate::result::migrate(&mut root);
+        StoredResult::from_json(&root).map(refit).map_err(damaged)
     }
+}
 
-    /// The model that was timed, where it is a real one and its number of layers is known.
-    pub fn whole_model(&self) -> Option<&Model> {
-        match self {
-            Self::Result(result) => result.whole_model.as_ref(),
-            Self::Profile(profile) => Some(&profile.model).filter(|model| model.moe_layers.is_some()),
-        }
-    }
+/// Its headline keeps the knee that it was stored with, since the profile lacks some of what that was fitted from.
+fn fitted_profile(MigratedProfile { mut result, headline, outcome }: MigratedProfile) -> StoredResult<Tables> {
+    let table = &result.measurement.curves[headline];
+    let (points, mut others) = (curve(table), result.measurement.clone());
+    let timings = points.usable();
+    let outcome = outcome.map_err(Refusal::of).and_then(|old| {
+        let model = KneeModel { w: old.w_us, r_star: old.r_star, p: old.p, t0: old.t0_us, g: old.g_us };
+        if timings.is_empty() { points.fit() } else { Ok(points.knee(&timings, &model, old.interval)) }
+    });
+    result.fits.push(table_entry(table, &points, headline, outcome));
+    others.curves[headline].points.clear();
+    let other_fits = fit_tables(others).fits.into_iter();
+    result.fits.extend(other_fits.filter(|fit| fit.of_table.as_ref().is_some_and(|table| table.curve != headline)));
+    result
 }
 
 impl Profile {
     /// Reads an exported profile, or a `result.json` or its folder. Of a result's kernels at `precision`, it takes the
-    /// one that was timed nearest to `model`'s expert shape.
+    /// one that the command would for `model`.
     pub fn read(path: &Path, model: &Model, precision: Precision) -> Result<Self, InputError> {
-        let wanted = Wanted { precision: Some(precision), kernel: None };
-        let found = match ResultOrProfile::read(path)? {
-            ResultOrProfile::Result(result) => Self::choose(&result, model, wanted),
-            ResultOrProfile::Profile(profile) => Some(*profile).filter(|profile| profile.precision == precision),
-        };
-        found.ok_or_else(|| InputError(format!("it has too few sound timings at {precision}")).within(path.display()))
+        let result = BenchResult::read(path)?;
+        let filter = FitFilter { precision: Some(precision), kernel: None };
+        let curve = Question { filter, model: Some(model), ..Question::default() }.curve_in(&result);
+        let profile = curve.ok().flatten().and_then(|curve| Self::of(&result, curve));
+        profile.ok_or_else(|| InputError(format!("it has too few sound timings at {precision}")).within(path.display()))
     }
 }

@@ -8,7 +8,7 @@ use super::pipeline::STEP_BYTES;
 pub enum Precision {
     /// MXFP4 weights and MXFP8 activations.
     Fp4Fp8,
-    /// FP8 throughout.
+    /// FP8 throughout, with a scale for each block.
     Fp8,
     /// MXFP4 throughout.
     Fp4,
@@ -22,6 +22,10 @@ pub enum Precision {
     Fp4Bf16,
     /// INT4 weights and BF16 activations, as in Kimi K2.5. rstar has no kernel for it.
     Int4Bf16,
+    /// FP8 throughout, with one scale for each tensor or channel. rstar has no kernel for it.
+    Fp8Tensor,
+    /// That of a table which does not name its own.
+    Unknown,
 }
 
 /// The type of one value.
@@ -60,8 +64,17 @@ pub struct NumberFormat {
 }
 
 impl Precision {
-    pub(crate) const ALL: [Self; 8] =
-        [Self::Fp4Fp8, Self::Fp8, Self::Fp4, Self::Nvfp4, Self::Fp4Bf16, Self::Int4Bf16, Self::Bf16, Self::F32];
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Fp4Fp8,
+        Self::Fp8,
+        Self::Fp8Tensor,
+        Self::Fp4,
+        Self::Nvfp4,
+        Self::Fp4Bf16,
+        Self::Int4Bf16,
+        Self::Bf16,
+        Self::F32,
+    ];
 
     pub(crate) fn format(self) -> NumberFormat {
         use Dtype::{Bf16, E2m1, E4m3, F32, Int4};
@@ -73,6 +86,8 @@ impl Precision {
             Self::Fp4Bf16 => ("fp4-bf16", E2m1, Bf16, Bf16, Scales::Mx),
             Self::Int4Bf16 => ("int4-bf16", Int4, Bf16, Bf16, Scales::Group32),
             Self::Bf16 => ("bf16", Bf16, Bf16, Bf16, Scales::None),
+            Self::Fp8Tensor => ("fp8-tensor", E4m3, E4m3, Bf16, Scales::None),
+            Self::Unknown => ("unknown", F32, F32, F32, Scales::None),
             Self::F32 => ("f32", F32, F32, F32, Scales::None),
         };
         NumberFormat { name, weights, tokens, output, scales }

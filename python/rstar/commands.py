@@ -62,7 +62,7 @@ def plan(
     tokens: int | Iterable[int] | None = None,
     ep: int | Iterable[int] | None = None,
     domain: int | None = None,
-    nic_gbps: float | None = None,
+    nic_gbps: str | None = None,
     **flags: Flag,
 ) -> Json:
     """Says which EP to take, from a datasheet (`gpu`) or from a result (`profile`)."""

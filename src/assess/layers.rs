@@ -1,19 +1,22 @@
-//! What a plan predicts for each layer that a run timed whole, from parts that were timed alone.
+//! What `rstar plan` prints for each layer that a run timed whole, where that layer's own time is withheld from it.
 //!
-//! The parts are added up, so no communication hides. Shared experts are left out, as they are from the timed layers.
+//! No communication hides. Shared experts are left out, as they are from the timed layers.
 
+use crate::plan::basis::Basis;
 use crate::plan::links::Links;
 use crate::plan::machine::Machine;
 use crate::plan::outcome::Times;
 use crate::plan::planner::Planner;
+use crate::plan::predict::predictor::Predictor;
 use crate::plan::profile::Profile;
 use crate::record::fit::TimingScope;
 use crate::record::layer::{LayerCase, LayerPoint, PredictedFrom};
-use crate::record::point::TileChoice;
 use crate::result::BenchResult;
 use crate::result::curve::KernelCurve;
+use crate::result::kernels::TimedKernel;
 use crate::spec::model::Model;
 use crate::spec::routing::Routing;
+use crate::spec::traffic::Copies;
 use crate::spec::units::{Gbps, Micros};
 use crate::spec::workload::LayerStage;
 
@@ -30,19 +33,23 @@ pub fn predictions(result: &BenchResult) -> Vec<Option<(Micros, PredictedFrom)>>
     by_kernel.collect()
 }
 
-/// Its profile is the GEMM sweep of `point`'s kernel, or for a fused kernel the first that has sound timings.
+/// Its profile is an unfused kernel's layer on one GPU, or for a fused kernel the first GEMMs with sound timings.
 fn planner(result: &BenchResult, point: &LayerPoint) -> Option<Planner> {
     let setup = result.provenance.setup.as_ref()?;
     let kernel = setup.layer_kernel(&point.case.kernel).filter(|kernel| kernel.adapter.is_none())?;
-    let is_part = |curve: &&KernelCurve| {
-        let is_tuned = curve.fit.series.is_some_and(|own| (own.regime, own.tiles) == (point.regime, TileChoice::Tuned));
-        curve.fit.scope == TimingScope::Gemm && is_tuned && (kernel.gemm.is_none() || curve.fit.kernel == kernel.name)
-    };
-    let own = result.fits().into_iter().find(|fit| fit.kernel == kernel.name && fit.scope != TimingScope::Gemm);
-    let peak = own.and_then(|fit| fit.peak_device_clocks.or(fit.peak));
+    let is_layer = |curve: &&KernelCurve| curve.fit.kernel == kernel.name && curve.fit.scope != TimingScope::Gemm;
+    let layer = result.curves.iter().find(is_layer);
+    let peak = layer.and_then(|curve| curve.fit.peak_device_clocks.or(curve.fit.peak));
     let machine = Machine::new(&setup.device.name, peak.unwrap_or(setup.guessed_peak(kernel.precision)), ANY_LINK);
     let mut planner = Planner::new(Model { shared_experts: 0.0, ..setup.model.clone() }, kernel.precision, machine);
-    planner.profile = result.kernel_curves().into_iter().filter(is_part).find_map(|curve| Profile::of(result, curve));
+    let of_gemms = |curve: &KernelCurve| {
+        let is_swept = curve.fit.scope == TimingScope::Gemm && !curve.is_side_series;
+        is_swept.then(|| Profile::from_timings(result, curve, &TimedKernel::of(result, curve))).flatten()
+    };
+    planner.profile = match kernel.gemm {
+        Some(_) => layer.and_then(|curve| Profile::of(result, curve)),
+        None => result.kernel_curves().into_iter().find_map(of_gemms),
+    };
     planner.links = Links::of(result);
     // Without a profile or peaks, a fused kernel on one GPU has nothing to be predicted from.
     (kernel.gemm.is_some() || planner.profile.is_some() || peak.is_some()).then_some(planner)
@@ -50,28 +57,47 @@ fn planner(result: &BenchResult, point: &LayerPoint) -> Option<Planner> {
 
 /// The plan's row for an evenly routed case.
 fn planned(planner: &Planner, case: &LayerCase) -> Option<Times> {
-    let mut own = planner.clone();
-    (own.model.experts, own.tokens, own.eps) = (case.experts * case.ep, vec![case.tokens], vec![case.ep]);
-    own.model.top_k = own.model.top_k.min(own.model.experts);
-    let is_plannable = case.routing == Routing::Even && own.model.top_k == planner.model.top_k;
-    Some(is_plannable.then(|| own.plan().ok())??.rows.pop()?.times)
+    let mut planner = Planner { tokens: vec![case.tokens], eps: vec![case.ep], ..planner.clone() };
+    planner.model.experts = case.experts * case.ep;
+    planner.copies = Copies::PerExpert;
+    let is_plannable = case.routing == Routing::Even && planner.model.top_k <= planner.model.experts;
+    Some(is_plannable.then(|| planner.plan().ok())??.rows.pop()?.times)
+}
+
+/// The fitted links' time. On one GPU there is none to add.
+fn link_time(case: &LayerCase, times: &Times) -> Option<Micros> {
+    if case.on_peers { times.link_kernel.as_ref().map(|_| times.comm_us) } else { Some(Micros(0.0)) }
 }
 
 fn predict(planner: &Planner, point: &LayerPoint, all: &[LayerPoint]) -> Option<(Micros, PredictedFrom)> {
-    use LayerStage::{Combine, Dispatch, Down, GateUp, Route, Swiglu};
-    let (case, times) = (&point.case, planned(planner, &point.case));
-    let links = times.as_ref().filter(|times| case.on_peers && times.link_kernel.is_some()).map(|times| times.comm_us);
-    let gemms = times.as_ref().filter(|_| planner.profile.is_some()).map(|own| (own.experts_us, PredictedFrom::Gemms));
-    if case.tile.is_some() {
-        let sum = |stages: &[LayerStage]| {
-            stages.iter().map(|stage| point.stages_us.get(stage).copied()).sum::<Option<Micros>>()
-        };
-        let (gemms, from) = gemms.or_else(|| Some((sum(&[GateUp, Down])?, PredictedFrom::Stages)))?;
-        return Some((gemms + sum(&[Swiglu])? + links.or_else(|| sum(&[Route, Dispatch, Combine]))?, from));
+    if point.case.tile.is_none() {
+        return predict_fused(planner, &point.case, all);
     }
-    let twin = case.played();
-    let played = all.iter().find(|other| case.on_peers && other.case == twin);
-    let peaks = times.map(|times| (times.experts_us, PredictedFrom::Peaks));
-    let (experts, from) = played.map(|twin| (twin.time_us, PredictedFrom::OneGpu)).or(gemms).or(peaks)?;
-    Some((experts + if case.on_peers { links? } else { Micros(0.0) }, from))
+    let stages = || LayerStage::ALL.iter().map(|stage| point.stages_us.get(stage).copied()).sum::<Option<Micros>>();
+    let of_layer = predict_unfused(planner, point).map(|time| (time, PredictedFrom::Layer));
+    of_layer.or_else(|| Some((stages()?, PredictedFrom::Stages)))
+}
+
+/// `None` where that would take the plan beyond the rows that are left to it.
+fn predict_unfused(planner: &Planner, point: &LayerPoint) -> Option<Micros> {
+    let mut planner = planner.clone();
+    let profile = planner.profile.as_mut().filter(|_| point.case.routing == Routing::Even)?;
+    if !point.case.on_peers {
+        let mut layers = profile.predictor.layers.clone();
+        layers.iter_mut().for_each(|layer| layer.points.retain(|&(rows, ..)| rows != point.rows_per_expert));
+        profile.predictor = Predictor::without_ranges(layers, profile.fit.precision, profile.fit.peak)?;
+    }
+    let times = planned(&planner, &point.case).filter(|times| times.basis != Basis::Extrapolated)?;
+    Some(times.experts_us + link_time(&point.case, &times)?)
+}
+
+fn predict_fused(planner: &Planner, case: &LayerCase, all: &[LayerPoint]) -> Option<(Micros, PredictedFrom)> {
+    let (times, twin) = (planned(planner, case), case.single_gpu());
+    let on_one_gpu = all.iter().find(|other| case.on_peers && other.case == twin);
+    let (experts, from) = match on_one_gpu {
+        Some(twin) => (twin.time_us, PredictedFrom::OneGpu),
+        None if planner.profile.is_some() => (times.as_ref()?.experts_us, PredictedFrom::Gemms),
+        None => (times.as_ref()?.experts_us, PredictedFrom::Peaks),
+    };
+    Some((experts + link_time(case, &times?)?, from))
 }

@@ -10,7 +10,7 @@ pub fn set_hidden_shares(layers: &mut [LayerPoint]) {
     let times: BTreeMap<_, _> = layers.iter().map(|point| (point.case.clone(), point.time_us)).collect();
     for point in layers {
         let serial = point.predicted_us.filter(|_| point.predicted_from == Some(PredictedFrom::OneGpu));
-        let parts = serial.zip(times.get(&point.case.played()));
+        let parts = serial.zip(times.get(&point.case.single_gpu()));
         point.hidden_share = parts.and_then(|(serial, &alone)| hidden_share(point.time_us, alone, serial - alone));
     }
 }

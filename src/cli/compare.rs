@@ -33,7 +33,7 @@ pub struct CompareArguments {
     #[arg(long)]
     kernel: Option<String>,
     /// Compare although the GPU, model, precision, power regime or origin differs
-    #[arg(long, alias = "force")]
+    #[arg(long)]
     allow_different: bool,
     /// Write Markdown to this file. It is also added to $GITHUB_STEP_SUMMARY, where that is set
     #[arg(long, value_name = "FILE")]

@@ -60,7 +60,7 @@ pub fn run(
         deadline: Duration::from_secs(deadline),
     });
     printer.print(&diagnosis, report::diagnosis::document)?;
-    Ok(match (diagnosis.has_failures(), diagnosis.problems.is_empty()) {
+    Ok(match (diagnosis.has_failures(), diagnosis.problems().is_empty()) {
         (true, _) => Exit::Failed,
         (false, false) => Exit::CannotRun,
         (false, true) => Exit::Done,

@@ -1,5 +1,8 @@
 //! The exit codes that every command shares.
 
+use crate::record::result::Origin;
+use crate::result::BenchResult;
+
 pub const EXIT_CODES: &str = "\
 Exit codes:
   0  done
@@ -13,4 +16,18 @@ pub enum Exit {
     Failed = 1,
     CannotRun = 2,
     Inconclusive = 3,
+}
+
+impl Exit {
+    /// A run is for its r*, while a table may be of links alone.
+    pub fn of_result(result: &BenchResult) -> Self {
+        let has_links = result.origin == Origin::Imported && !result.links.is_empty();
+        if !result.provenance.failures.is_empty() {
+            Self::Failed
+        } else if has_links || result.curves.iter().any(|curve| curve.fit.knee().is_some()) {
+            Self::Done
+        } else {
+            Self::Inconclusive
+        }
+    }
 }

@@ -6,11 +6,11 @@ use super::exit::Exit;
 use super::output::{Printer, print_text, tell};
 use super::overwrite::refuse_overwrite;
 use crate::measure::MeasureError;
-use crate::plan::profile::Wanted;
 use crate::record::file::write_file;
 use crate::record::stored::result_path;
 use crate::report::export::{ExportError, ExportFormat, export};
 use crate::result::BenchResult;
+use crate::result::choice::FitFilter;
 use crate::spec::input::InputError;
 use crate::spec::precision::Precision;
 
@@ -33,11 +33,10 @@ pub struct ExportArguments {
 
 pub fn run(arguments: &ExportArguments, printer: Printer) -> Result<Exit, MeasureError> {
     let ExportArguments { result, format, out, .. } = arguments;
-    let (stored, wanted) =
-        (BenchResult::read(result)?, Wanted { precision: arguments.precision, kernel: arguments.kernel.as_deref() });
-    wanted.check(&stored.fits()).map_err(|error| error.within(result.display()))?;
+    let stored = BenchResult::read(result)?;
+    let filter = FitFilter { precision: arguments.precision, kernel: arguments.kernel.as_deref() };
     out.iter().try_for_each(|out| refuse_overwrite(out, [result_path(result)]))?;
-    let export = match export(&stored, *format, wanted) {
+    let export = match export(&stored, *format, filter) {
         Ok(export) => export,
         Err(refusal @ ExportError::Refused(_)) => {
             tell(&format!("{}: {refusal}", result.display()));

@@ -6,16 +6,18 @@ use std::path::PathBuf;
 use super::exit::Exit;
 use super::output::{Printer, tell};
 use super::overwrite::refuse_unfinished_run;
-use crate::assess::assess;
-use crate::fit::imported::fit_tables;
+use crate::assess::refit;
+use crate::fit::tables::fit_tables;
 use crate::import::join::join_files;
 use crate::import::selection::Selection;
 use crate::import::{self, Content};
+use crate::load::stored_result;
 use crate::measure::MeasureError;
 use crate::record::file::write_json;
-use crate::record::imported::ImportedTables;
 use crate::record::io_error;
-use crate::record::result::{RESULT_FILE, RunResult};
+use crate::record::result::{Origin, RESULT_FILE};
+use crate::record::stored::{Timings, result_path};
+use crate::record::tables::Tables;
 use crate::report::folder::write_report;
 use crate::report::privacy::file_name;
 use crate::report::summary;
@@ -37,7 +39,7 @@ pub struct FitArguments {
     /// Keep this model's shape only; for a plain CSV, the model that was timed
     #[arg(long)]
     model: Option<String>,
-    /// Keep this precision only; for a plain CSV, the one that was timed: fp4-fp8, fp8, fp4, nvfp4,
+    /// Keep this precision only; for a plain CSV, the one that was timed: fp4-fp8, fp8, fp8-tensor, fp4, nvfp4,
     /// fp4-bf16, int4-bf16 or bf16
     #[arg(long)]
     precision: Option<Precision>,
@@ -77,12 +79,21 @@ pub fn run(arguments: &FitArguments, printer: Printer) -> Result<Exit, MeasureEr
     arguments.out.iter().try_for_each(|out| refuse_unfinished_run(out))?;
     let (configs, files): (Vec<_>, Vec<_>) = arguments.files.iter().partition(|path| import::is_model(path));
     let selection = arguments.selection(&configs, files.is_empty())?;
-    let mut tables = ImportedTables::default();
+    let mut tables = Tables::default();
     for path in files {
-        match import::read(path, &selection)? {
-            Content::Tables(more) => tables.append(more),
-            Content::Run(stored) if arguments.is_bare() => return refit(*stored, arguments, printer),
-            Content::Run(_) => {
+        let stored = match import::read(path, &selection)? {
+            Content::Tables(more) => {
+                tables.append(*more);
+                continue;
+            }
+            Content::Result(root) => stored_result(root).map_err(|error| error.within(result_path(path).display()))?,
+        };
+        match stored.measurement {
+            Timings::Tables(more) if stored.origin == Origin::Imported => {
+                tables.append(selection.name_gpus(*more).map_err(|error| error.within(path.display()))?);
+            }
+            _ if arguments.is_bare() => return arguments.deliver(&BenchResult::new(refit(stored)), printer),
+            _ => {
                 let cause =
                     "a result of `rstar run` already names its GPU, model and kernel; fit it alone, with only --out";
                 return Err(InputError(cause.into()).within(path.display()).into());
@@ -90,16 +101,7 @@ pub fn run(arguments: &FitArguments, printer: Printer) -> Result<Exit, MeasureEr
         }
     }
     tables.files.iter_mut().for_each(|file| file.flags.extend(arguments.flags(&configs)));
-    let result = fit_tables(join_files(selection.filter(tables)?));
-    let has_a_number = result.fits.iter().any(|entry| entry.fit.knee().is_some()) || !result.links.is_empty();
-    arguments.deliver(&result.into(), printer)?;
-    Ok(if has_a_number { Exit::Done } else { Exit::Inconclusive })
-}
-
-fn refit(stored: RunResult, arguments: &FitArguments, printer: Printer) -> Result<Exit, MeasureError> {
-    let result = RunResult { origin: stored.origin, ..assess(stored.measurement) };
-    let exit = super::run::exit_for(&result);
-    arguments.deliver(&result.into(), printer).map(|()| exit)
+    arguments.deliver(&BenchResult::new(fit_tables(join_files(selection.filter(tables)?))), printer)
 }
 
 impl FitArguments {
@@ -156,7 +158,7 @@ impl FitArguments {
         self.files.len() == 1 && !(names || figures || self.rotated || self.catalogue.is_some())
     }
 
-    fn deliver(&self, result: &BenchResult, printer: Printer) -> Result<(), MeasureError> {
+    fn deliver(&self, result: &BenchResult, printer: Printer) -> Result<Exit, MeasureError> {
         printer.print(result, if self.all { summary::with_every_refusal } else { summary::document })?;
         if let Some(folder) = &self.out {
             fs::create_dir_all(folder).map_err(io_error(folder))?;
@@ -165,7 +167,7 @@ impl FitArguments {
             tell(&format!("Wrote {}", path.display()));
             tell(&format!("Wrote {}", write_report(result, folder)?.display()));
         }
-        Ok(())
+        Ok(Exit::of_result(result))
     }
 }
 

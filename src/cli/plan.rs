@@ -33,7 +33,7 @@ pub struct PlanArguments {
 pub fn run(arguments: &PlanArguments, printer: Printer) -> Result<Exit, MeasureError> {
     let out = arguments.out.as_deref();
     if let Some(folder) =
-        out.filter(|own| [RESULT_FILE, JOURNAL_FILE, "index.html"].iter().any(|name| own.join(name).exists()))
+        out.filter(|folder| [RESULT_FILE, JOURNAL_FILE, "index.html"].iter().any(|name| folder.join(name).exists()))
     {
         let cause = "it holds a result or an index, whose pages the plan's would replace; choose another --out";
         return Err(InputError(cause.into()).within(folder.display()).into());

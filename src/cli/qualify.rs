@@ -51,7 +51,7 @@ pub fn run(arguments: &QualifyArguments, printer: Printer) -> Result<Exit, Measu
     let within = Duration::from_secs(arguments.within.into());
     exit_after(within, &folder);
     let outcome = qualify(&request, gpu.unwrap_or(0), &folder, within, &mut Bar::new());
-    let qualification = interrupt::obeying(outcome, |error| tell(&format!("error: {error}")))?;
+    let qualification = interrupt::reraise_signal(outcome, |error| tell(&format!("error: {error}")))?;
     printer.print(&qualification, report::qualification::document)?;
     tell(&format!("Wrote {}", folder.display()));
     Ok(match qualification.count(Grade::Fail) {

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::output::tell;
+use crate::spec::input::InputError;
 
 const PREFIXES: [(&str, f64); 7] = [
     ("mi", (1u64 << 20) as f64),
@@ -24,6 +24,14 @@ pub struct RateFlag {
 impl RateFlag {
     pub fn gbps(text: &str) -> Result<Self, String> {
         Self::parse(text, 1e9, bytes_in, "GB/s, or one with its unit, such as 400Gb/s or 50GB/s")
+    }
+
+    /// NICs are sold in bits, and every other rate here is in bytes. So neither can be the default.
+    pub fn nic(text: &str) -> Result<Self, String> {
+        let rate @ Self { value, is_bare } = Self::gbps(text)?;
+        let both =
+            format!("give its unit: {value}Gb/s is {} GB/s, and {value}GB/s is {} Gb/s", value / 8.0, value * 8.0);
+        if is_bare { Err(both) } else { Ok(rate) }
     }
 
     pub fn tbps(text: &str) -> Result<Self, String> {
@@ -50,14 +58,14 @@ impl RateFlag {
     }
 
     /// A number that came without a unit and lies outside `plausible` was probably meant in another `unit`.
-    pub fn warn_outside(self, plausible: RangeInclusive<f64>, flag: &str, unit: &str, fix: &str) {
+    pub fn within(self, plausible: RangeInclusive<f64>, flag: &str, unit: &str, fix: &str) -> Result<f64, InputError> {
         let number = self.value;
         if self.is_bare && !plausible.contains(&number) {
-            tell(&format!(
-                "warning: {flag} {number} is taken as {number} {unit}, which is implausible. {fix}. If you mean it, \
-                 write {number}{unit}."
-            ));
+            return Err(InputError(format!(
+                "{flag} {number} would be {number} {unit}, which is implausible. {fix}. If you mean it, write {number}{unit}"
+            )));
         }
+        Ok(number)
     }
 }
 

@@ -10,18 +10,19 @@ use super::output::{Printer, tell};
 use super::overwrite::refuse_unfinished_run;
 use super::topology_flags::TopologyFlags;
 use crate::measure::MeasureError;
-use crate::plan::profile::Wanted;
+use crate::plan::outcome::Advice;
 use crate::record::file::write_file;
 use crate::record::io_error;
 use crate::record::result::RESULT_FILE;
 use crate::record::stored::result_path;
 use crate::report::folder::write_lone_report;
-use crate::report::page::Topic;
-use crate::report::page::index::IndexAnswer;
+use crate::report::page::ReportInput;
+use crate::report::page::index::{IndexAnswer, IndexEntry};
 use crate::report::page::options::{Neighbours, PageOptions, REPORT};
 use crate::report::privacy::{file_name, publishable};
 use crate::report::site::Site;
 use crate::result::BenchResult;
+use crate::result::choice::{FitFilter, Question};
 use crate::spec::input::InputError;
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
@@ -63,31 +64,37 @@ pub struct ReportArguments {
 struct Written {
     index: Option<String>,
     reports: Vec<String>,
-    /// The first table of the index.
+    /// The first table of the index, or one result's row of it.
     answers: Vec<IndexAnswer>,
+    /// That of `rstar plan`. Empty for several results.
+    advice: Vec<Advice>,
 }
 
 pub fn run(arguments: &ReportArguments, printer: Printer) -> Result<Exit, MeasureError> {
     let model = arguments.model.as_deref().map(Model::find).transpose()?;
-    let wanted = Wanted { precision: arguments.precision, kernel: arguments.kernel.as_deref() };
-    let (model_name, cluster) = (arguments.model.as_deref().map(file_name), arguments.topology.cluster());
-    let model = model.as_ref().zip(model_name.as_deref());
-    let options = PageOptions { wanted, fit: arguments.fit, model, cluster, is_compact: arguments.compact };
-    arguments.topology.warn_of_units();
+    let filter = FitFilter { precision: arguments.precision, kernel: arguments.kernel.as_deref() };
+    let model_name = arguments.model.as_deref().map(file_name);
+    let options = PageOptions {
+        question: Question { filter, fit: arguments.fit, model: model.as_ref(), compared_model: None },
+        model_name: model_name.as_deref(),
+        machine: arguments.topology.overrides(),
+        is_compact: arguments.compact,
+    };
     let read = |path: &PathBuf| {
         let result = BenchResult::read(path)?;
-        wanted.check(&result.fits()).map_err(|error| error.within(path.display()))?;
-        if let Some(fit) = arguments.fit.filter(|&fit| fit >= result.curves.len()) {
-            let cause = format!("--fit {fit} is beyond its {} fits, which count from 0", result.curves.len());
-            return Err(InputError(cause).within(path.display()));
-        }
+        options.question.position_in(&result).map_err(|error| error.within(path.display()))?;
         let published = publishable(&result, arguments.credit.as_deref());
         published.map_err(|cause| InputError(cause.to_string()).within(path.display()))
     };
     let results = arguments.results.iter().map(read).collect::<Result<Vec<_>, _>>()?;
-    let alone = |folder: &Path, neighbours| {
-        let report = write_lone_report(&Topic::new(&results[0], options), folder, &neighbours);
-        report.map(|path| Written { index: None, reports: vec![path.display().to_string()], answers: Vec::new() })
+    let alone = |folder: &Path, neighbours| -> Result<Written, MeasureError> {
+        let entry = IndexEntry { folder: ".".into(), input: ReportInput::new(&results[0], options)? };
+        Ok(Written {
+            index: None,
+            reports: vec![write_lone_report(&entry.input, folder, &neighbours)?.display().to_string()],
+            answers: IndexAnswer::of(&entry).into_iter().collect(),
+            advice: entry.input.planning.map(|planning| planning.plan.advice).unwrap_or_default(),
+        })
     };
     let written = match (&arguments.out, arguments.results.as_slice()) {
         (None, [path]) => {
@@ -106,12 +113,17 @@ pub fn run(arguments: &ReportArguments, printer: Printer) -> Result<Exit, Measur
             return Err(InputError("--fit is for one result; for several, pass --kernel or --precision".into()).into());
         }
         (Some(out), _) => {
-            let site = Site::new(&results, options);
+            let site = Site::new(&results, options)?;
             let folders = Vec::from_iter(site.folders().into_iter().map(|name| out.join(name)));
             arguments.copy(&results, &folders)?;
             let reports =
                 folders.iter().map(|folder| folder.join(format!("{REPORT}.html")).display().to_string()).collect();
-            Written { index: Some(site.write(out)?.display().to_string()), reports, answers: site.answers() }
+            Written {
+                index: Some(site.write(out)?.display().to_string()),
+                reports,
+                answers: site.answers(),
+                advice: Vec::new(),
+            }
         }
     };
     printer.print_verbatim(&written, &format!("Wrote {}", written.index.as_ref().unwrap_or(&written.reports[0])))?;

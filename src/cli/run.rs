@@ -17,7 +17,6 @@ use crate::measure::{self, MeasureError, interrupt};
 use crate::record::StoreError;
 use crate::record::file::write_json;
 use crate::record::result::{RESULT_FILE, RunResult};
-use crate::record::stored::Stored;
 use crate::report;
 use crate::report::folder::write_report;
 use crate::result::BenchResult;
@@ -78,7 +77,7 @@ pub fn run(arguments: &RunArguments, printer: Printer) -> Result<Exit, MeasureEr
     request.set_scope(&arguments.scope);
     if !arguments.dry_run {
         let swept = measure::run::run(&request, &mut Bar::new());
-        return interrupt::obeying(swept.and_then(|swept| conclude(swept, printer)), |error| {
+        return interrupt::reraise_signal(swept.and_then(|swept| conclude(swept, printer)), |error| {
             tell(&format!("error: {error}"))
         });
     }
@@ -137,33 +136,25 @@ fn run_replay(folder: &Path, printer: Printer) -> Result<Exit, MeasureError> {
 
 /// The result is printed whatever became of its file, so that a full disk loses nothing.
 fn deliver(result: &RunResult, stored: Result<String, MeasureError>, printer: Printer) -> Result<Exit, MeasureError> {
-    let printed = printer.print(&result.clone().into(), report::summary::document);
+    let result = BenchResult::new(result.clone());
+    let printed = printer.print(&result, report::summary::document);
     tell(&stored?);
     printed?;
-    Ok(exit_for(result))
+    Ok(Exit::of_result(&result))
 }
 
 /// The one place where a run's result is written. Returns what to tell the user.
 fn store(result: &RunResult, folder: &Path) -> Result<String, MeasureError> {
-    let holds_whole_result = || matches!(Stored::read(folder), Ok(Stored::Run(stored)) if !stored.measurement.partial);
+    let holds_whole_result =
+        || BenchResult::read(folder).is_ok_and(|old| old.provenance.setup.is_some() && !old.is_partial());
     if result.measurement.partial && holds_whole_result() {
         return Ok(format!("Kept {}, which is of a finished run", folder.join(RESULT_FILE).display()));
     }
     let path = folder.join(RESULT_FILE);
     write_json(&path, result)?;
     // The result is safe by now, and a report can be drawn from it at any time.
-    Ok(match write_report(&BenchResult::from(result.clone()), folder) {
+    Ok(match write_report(&BenchResult::new(result.clone()), folder) {
         Ok(report) => format!("Wrote {} and {}", path.display(), report.display()),
         Err(error) => format!("Wrote {}\nwarning: no report ({error}); `rstar report` draws it", path.display()),
     })
-}
-
-pub fn exit_for(result: &RunResult) -> Exit {
-    if !result.measurement.failures.is_empty() || !result.measurement.faults.is_empty() {
-        Exit::Failed
-    } else if result.fits.iter().all(|fit| fit.knee().is_none()) {
-        Exit::Inconclusive
-    } else {
-        Exit::Done
-    }
 }

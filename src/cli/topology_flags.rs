@@ -4,7 +4,7 @@ use clap::value_parser;
 
 use super::number_flags::{positive, share};
 use super::rate_flag::RateFlag;
-use crate::plan::cluster::Cluster;
+use crate::plan::overrides::MachineOverrides;
 use crate::spec::units::{Bytes, Gbps};
 
 const MACHINES: &str = "Your machines";
@@ -14,11 +14,11 @@ pub struct TopologyFlags {
     /// How many GPUs you have
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = MACHINES)]
     gpus: Option<u32>,
-    /// GPUs per NVLink domain [default: in a plan, a run's own or all of them; in a report, the GPU's usual one]
+    /// GPUs per NVLink domain [default: that of the machine which the GPU comes in]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = MACHINES)]
     domain: Option<u32>,
-    /// One GPU's speed to other domains, such as 400Gb/s or 50GB/s. A bare number is GB/s
-    #[arg(long, value_name = "X", value_parser = RateFlag::gbps, help_heading = MACHINES)]
+    /// One GPU's speed to other domains, with its unit, such as 400Gb/s or 50GB/s [default: the GPU's usual NIC]
+    #[arg(long, value_name = "X", value_parser = RateFlag::nic, help_heading = MACHINES)]
     nic_gbps: Option<RateFlag>,
     /// One GPU's memory, in GB
     #[arg(long, value_name = "X", value_parser = positive, help_heading = MACHINES)]
@@ -29,19 +29,14 @@ pub struct TopologyFlags {
 }
 
 impl TopologyFlags {
-    pub fn cluster(&self) -> Cluster {
-        Cluster {
+    pub fn overrides(&self) -> MachineOverrides {
+        MachineOverrides {
             gpus: self.gpus,
             domain: self.domain,
             nic_gbps: self.nic_gbps.map(|rate| Gbps(rate.value)),
             memory_bytes: self.memory_gb.map(|gb| Bytes((gb * 1e9) as u64)),
             reserve: self.reserve,
-        }
-    }
-
-    pub fn warn_of_units(&self) {
-        if let Some(rate) = self.nic_gbps {
-            rate.warn_outside(0.0..=100.0, "--nic-gbps", "GB/s", "A 400 Gb/s NIC is 400Gb/s, or 50");
+            ..MachineOverrides::default()
         }
     }
 }

@@ -30,7 +30,8 @@ pub fn judge(bases: &[&Track], new: &Track, tolerance: f64) -> Vec<JudgedFigure>
     let is_shared = 2 * shared.len() >= bases.iter().map(|base| base.timings.len()).fold(new.timings.len(), usize::min)
         && !shared.is_empty();
     let mut metrics = new.fitted_metrics();
-    metrics.retain(|own| (is_shared || has_rounds) && bases.iter().all(|base| base.fitted_metrics().contains(own)));
+    metrics
+        .retain(|metric| (is_shared || has_rounds) && bases.iter().all(|base| base.fitted_metrics().contains(metric)));
     metrics.extend(if has_rounds { new.key_times(&shared) } else { new.times_by_region(&shared) });
 
     let pick =

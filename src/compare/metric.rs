@@ -141,8 +141,8 @@ impl<'a> Track<'a> {
             ];
         };
         let all = [
-            Some(Metric::new("tbps", "Weight bandwidth", MetricKind::Bandwidth)),
-            Some(Metric::new("tflops", "Arithmetic", MetricKind::Arithmetic)),
+            fit.rates().map(|_| Metric::new("tbps", "Weight bandwidth", MetricKind::Bandwidth)),
+            fit.rates().map(|_| Metric::new("tflops", "Arithmetic", MetricKind::Arithmetic)),
             (!fit.apparent_only).then(|| Metric::new("t0_us", "Fixed cost", MetricKind::FixedCost)),
         ];
         all.into_iter().flatten().filter(|_| fit.r_star().is_some()).collect()
@@ -164,7 +164,7 @@ impl<'a> Track<'a> {
         // further figure is another chance of a false alarm.
         let mut widest = step(self.decode_tokens);
         let others = widest.split_off(1);
-        let decode = if curve.fit.precision == Precision::F32 || curve.model.is_dense() {
+        let decode = if curve.fit.precision == Precision::F32 || curve.model.is_dense() || curve.model.is_unknown() {
             "Decode, fewest experts".into()
         } else {
             format!("Decode at EP{}", curve.ep_for(widest[0].1))

@@ -20,6 +20,7 @@ use self::verdict::{ChangeVerdict, Comparison, Difference, Objection, RStarChang
 use crate::record::SCHEMA;
 use crate::result::BenchResult;
 use crate::spec::input::InputError;
+use crate::spec::name_filter::NameFilter;
 
 const MOST_LISTED: usize = 30;
 
@@ -55,15 +56,15 @@ pub fn compare(bases: &[BenchResult], new: &BenchResult, rules: &Rules) -> Resul
     let judged: Vec<_> = pairs.par_iter().map(|pair| judge::judge(&pair.bases, pair.new, rules.tolerance)).collect();
     let (mut figures, thresholds) = (judged.concat(), Vec::from_iter(pairs.iter().filter_map(threshold)));
     let mut doubts: Vec<_> =
-        pairs.iter().zip(&judged).filter_map(|(pair, own)| gap(pair, own, is_mismatched)).collect();
+        pairs.iter().zip(&judged).filter_map(|(pair, figures)| gap(pair, figures, is_mismatched)).collect();
     // Different GPUs may well have different kernels.
     let (absent, lost) = if is_mismatched { (missing, Vec::new()) } else { (Vec::new(), missing) };
     doubts.extend(lost.iter().map(|name| format!("{name} is missing from the new result; --kernel judges a part")));
     let kernels = Vec::from_iter(pairs.iter().zip(&judged).filter(|(pair, _)| pair.new.curve.is_some()));
-    if !kernels.is_empty() && kernels.iter().all(|(_, own)| own.is_empty()) {
+    if !kernels.is_empty() && kernels.iter().all(|(_, figures)| figures.is_empty()) {
         doubts.push("no kernel has enough points on both sides to judge; run the same config on both".into());
     }
-    if bases.iter().any(|base| base.provenance.is_partial) {
+    if bases.iter().any(|base| base.is_partial()) {
         doubts.push("a baseline's run did not finish".into());
     }
     let other_methods = bases.iter().filter_map(|base| other_method(base, new));
@@ -95,7 +96,8 @@ pub fn compare(bases: &[BenchResult], new: &BenchResult, rules: &Rules) -> Resul
 impl Rules<'_> {
     fn tracks<'a>(&self, result: &'a BenchResult) -> Vec<Track<'a>> {
         let mut tracks = tracks(result);
-        tracks.retain(|track| self.only.is_none_or(|part| track.name.to_lowercase().contains(&part.to_lowercase())));
+        let names = NameFilter::new(self.only, tracks.iter().map(|track| track.name.as_str()));
+        tracks.retain(|track| names.matches(&track.name));
         tracks
     }
 }

@@ -48,7 +48,9 @@ fn against(base: &Track, new: &Track, tolerance: f64) -> HashMap<PointKey, Judge
     let limit = (t * deviation).max((2.0 * tolerance).ln_1p()) + common.max(0.0);
     let in_every_round = |now: &Timing| {
         let times = |track: &Track| {
-            Vec::from_iter(track.rounds.iter().flatten().filter(|own| key(own) == key(now)).map(|own| own.time))
+            Vec::from_iter(
+                track.rounds.iter().flatten().filter(|timing| key(timing) == key(now)).map(|timing| timing.time),
+            )
         };
         let old = times(base);
         times(new).iter().all(|time| old.iter().all(|old| time > old))

@@ -10,6 +10,7 @@ use crate::record::communication::{
 use crate::record::link::{Direction, Link, LinkOp};
 use crate::record::result::RunResult;
 use crate::record::setup::Setup;
+use crate::record::source::Payload;
 use crate::spec::exchange::{LinkKernel, Operation};
 use crate::spec::threshold::Rates;
 use crate::spec::traffic::{Copies, combine_bytes, dispatch_bytes};
@@ -26,6 +27,8 @@ pub fn links(communication: &Communication) -> Vec<Link> {
             gpus,
             nodes: communication.topology.nodes(gpus),
             fit: checked.fit?,
+            source: None,
+            payload: Payload::default(),
         })
     };
     checked_links(communication).filter_map(link).collect()

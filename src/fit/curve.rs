@@ -30,7 +30,7 @@ impl Timing {
     }
 
     pub(crate) fn is_set_aside(&self, fit: &Fit) -> bool {
-        fit.set_aside().iter().any(|stray| (stray.rows_per_expert, stray.experts) == (self.rows, self.experts))
+        fit.set_aside().iter().any(|outlier| (outlier.rows_per_expert, outlier.experts) == (self.rows, self.experts))
     }
 
     /// The rates at which it got through the weights and the arithmetic of experts of `parameters` each.
@@ -49,7 +49,7 @@ impl Timing {
 pub struct Curve {
     /// In any order. Duplicates give their median.
     pub timings: Vec<Timing>,
-    /// Weights in one expert.
+    /// Weights in one expert. With 0 for a size that is not known, the fit gives r* and no rates.
     pub parameters: f64,
     /// The weights' format.
     pub precision: Precision,
@@ -61,12 +61,23 @@ pub struct Curve {
     pub cache: Option<Bytes>,
     /// The smallest token tile that was swept.
     pub smallest_tile: Option<u32>,
+    /// The bandwidth that a kernel which only reads would get: a read probe's, or else the datasheet's.
+    pub read_ceiling: Option<Tbps>,
 }
 
 impl Curve {
     /// A curve on a device of which nothing is known yet.
     pub fn new(timings: Vec<Timing>, parameters: f64, precision: Precision) -> Self {
-        Self { timings, parameters, precision, peak_tbps: None, peak_tflops: None, cache: None, smallest_tile: None }
+        Self {
+            timings,
+            parameters,
+            precision,
+            peak_tbps: None,
+            peak_tflops: None,
+            cache: None,
+            smallest_tile: None,
+            read_ceiling: None,
+        }
     }
 
     pub(super) fn expert_bytes(&self) -> f64 {

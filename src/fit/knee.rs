@@ -4,23 +4,25 @@ use statrs::statistics::Statistics;
 
 use super::curve::{Curve, Timing, distinct, median};
 use super::interval::{MODEL_FORM, half_width, leave_out};
+use super::outliers::{RobustFit, fit_robust};
 use super::refusal::{beats_peak, broken_rules};
 use super::solver::KneeModel;
-use super::strays::{Sifted, sift};
-use crate::record::fit::{Knee, KneeDetails, Reason, Refusal};
+use crate::record::fit::{BoundBasis, Knee, KneeDetails, Reason, Refusal, separates_fixed_cost};
 use crate::spec::threshold::Rates;
 
 const FEWEST_ROW_COUNTS: usize = 6;
 const MOST_FOLDS: usize = 128;
 const WIDEST_INTERVAL: f64 = 1.5;
-/// The factor by which a stray is off the curve. Less will do for a point that also beats the peak.
-const STRAY: f64 = 1.5;
-const STRAY_BEYOND_PEAK: f64 = 1.2;
+/// The factor by which an outlier is off the curve. Less will do for a point that also beats the peak.
+const OUTLIER: f64 = 1.5;
+const OUTLIER_BEYOND_PEAK: f64 = 1.2;
 const USUAL_TILES: [u32; 5] = [16, 32, 64, 128, 256];
 /// From this sharpness on, the time at r* is within 17% of the plateau's. Smooth kernels have 1 to 3.
 const CORNER: f64 = 4.5;
 /// This far beyond the formula, memory has time to spare on the plateau, so something else sets its height.
 const LATE: f64 = 1.25;
+/// Below this share of the read ceiling, a plateau is overhead or padding. Kernels that stream their weights reach 60 to 95%.
+const LOW_PLATEAU: f64 = 0.5;
 
 impl Curve {
     /// Fits t(r, E) = t0 + g·r + E·(wᵖ + (c·r)ᵖ)^(1/p), whose knee is r* = w / c.
@@ -32,39 +34,54 @@ impl Curve {
         if distinct(timings.iter().map(|timing| timing.rows)).len() < FEWEST_ROW_COUNTS {
             return Err(Reason::TooFewPoints.into());
         }
-        let limit = |timing: &Timing| if beats_peak(self, timing) { STRAY_BEYOND_PEAK } else { STRAY };
-        let Sifted { model, kept: timings, strays, is_poor } =
-            sift(timings, KneeModel::fit, |model, timing| model.time(timing.rows, timing.experts), limit);
+        let limit = |timing: &Timing| if beats_peak(self, timing) { OUTLIER_BEYOND_PEAK } else { OUTLIER };
+        let RobustFit { model, kept: timings, outliers, is_poor } =
+            fit_robust(timings, KneeModel::fit, |model, timing| model.time(timing.rows, timing.experts), limit);
         let achieved = self.rates(&Timing::new(model.r_star, 1.0, model.w));
+        let has_low_plateau = self.read_ceiling.is_some_and(|ceiling| achieved.tbps / ceiling < LOW_PLATEAU);
         let reasons = broken_rules(self, &timings, &model, achieved, is_poor);
         if !reasons.is_empty() {
-            let upper_bound = (reasons == [Reason::TileLimited]).then_some(model.r_star);
-            let has_plateau =
-                ![Reason::NoPlateau, Reason::FasterThanPeak, Reason::PoorFit].iter().any(|own| reasons.contains(own));
-            let lower_bound =
-                (has_plateau && reasons.contains(&Reason::KneeNotReached)).then(|| lower_bound(&timings, &model));
-            return Err(Refusal { reasons, upper_bound, lower_bound, furthest: strays, finding: None });
+            let rules_out_plateau = [Reason::NoPlateau, Reason::FasterThanPeak, Reason::PoorFit];
+            let has_plateau = !has_low_plateau && !rules_out_plateau.iter().any(|reason| reasons.contains(reason));
+            let mut refusal = Refusal { furthest: outliers, ..Refusal::of(reasons) };
+            if refusal.reasons == [Reason::TileLimited] {
+                refusal.set_bound(BoundBasis::Knee, Some(model.r_star));
+            } else if has_plateau && refusal.reasons.contains(&Reason::KneeNotReached) {
+                refusal.set_bound(BoundBasis::Plateau, Some(lower_bound(&timings, &model)));
+            }
+            return Err(refusal);
         }
         let spread = half_width(&timings, &model).exp();
         if spread > WIDEST_INTERVAL || spread.is_nan() {
             return Err(Reason::IntervalTooWide.into());
         }
-        let details = self.details(&timings, &model);
-        Ok(Knee {
+        let tile_edge = self.tile_edge(&model);
+        let marks = [tile_edge.map(|_| Reason::TileLimited), has_low_plateau.then_some(Reason::LowPlateau)];
+        if marks.iter().any(Option::is_some) {
+            let mut refusal = Refusal { tile_edge, ..Refusal::of(marks.into_iter().flatten().collect()) };
+            refusal.set_bound(BoundBasis::Knee, Some(model.r_star));
+            return Err(refusal);
+        }
+        Ok(Knee { set_aside: outliers, ..self.knee(&timings, &model, (model.r_star / spread, model.r_star * spread)) })
+    }
+
+    /// What `model` tells of the `timings` that it was fitted to.
+    pub(crate) fn knee(&self, timings: &[Timing], model: &KneeModel, interval: (f64, f64)) -> Knee {
+        Knee {
             r_star: model.r_star,
-            interval: (model.r_star / spread, model.r_star * spread),
-            achieved,
+            interval,
+            achieved: self.rates(&Timing::new(model.r_star, 1.0, model.w)),
+            w: model.w,
             t0: model.t0,
-            apparent_only: details.apparent_knees.len() == 1,
-            details,
-            set_aside: strays,
-            tile_edge: self.tile_edge(&model),
-        })
+            apparent_only: !separates_fixed_cost(timings.iter().map(|timing| timing.experts)),
+            details: self.details(timings, model),
+            set_aside: Vec::new(),
+        }
     }
 
     /// Rows that are padded to a tile take the same time up to its edge, and more at once beyond: a corner that looks
     /// like a knee. Uneven rows round that corner off, but it still lies beyond the formula's.
-    /// Where the tiles are known, the rule `tile_limited` applies instead.
+    /// Where the tiles are known, the smallest of them is judged instead.
     fn tile_edge(&self, model: &KneeModel) -> Option<u32> {
         let peak = self.peak_tbps.zip(self.peak_tflops).map(|(tbps, tflops)| Rates { tbps, tflops });
         let is_late = peak.is_some_and(|peak| model.r_star > LATE * peak.threshold(self.precision));
@@ -150,6 +167,23 @@ mod tests {
     fn one_expert_count_gives_an_apparent_knee_that_overhead_has_moved() {
         let knee = curve(&ROWS, &[6.0]).fit().unwrap();
         assert!(knee.apparent_only && knee.t0 == Micros(0.0) && knee.r_star > 115.0, "{knee:?}");
+    }
+
+    #[test]
+    fn counts_that_are_too_close_are_one_count() {
+        let mut close = curve(&ROWS, &[384.0, 385.0]);
+        close.timings.iter_mut().filter(|timing| timing.experts == 385.0).for_each(|t| t.time = t.time * 0.998);
+        let (one, two) = (curve(&ROWS, &[384.0]).fit().unwrap(), close.fit().unwrap());
+        assert!(two.apparent_only && (two.r_star / one.r_star - 1.0).abs() < 1e-3, "{two:?}");
+    }
+
+    #[test]
+    fn a_low_plateau_gives_an_upper_bound_and_never_a_lower_one() {
+        let mut slow = Curve { read_ceiling: Some(Tbps(9.0)), ..sound_curve() };
+        let refusal = slow.fit().unwrap_err();
+        assert_eq!((refusal.reasons, refusal.upper_bound.map(f64::round)), (vec![Reason::LowPlateau], Some(100.0)));
+        slow.timings.retain(|timing| timing.rows < 400.0);
+        assert_eq!(slow.fit().unwrap_err().lower_bound, None);
     }
 
     #[test]

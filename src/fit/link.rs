@@ -4,14 +4,14 @@ use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
 use nalgebra::{DVector, Dyn, MatrixXx2, Owned, U2, Vector2};
 
 use super::curve::{Timing, median};
-use super::strays::sift;
+use super::outliers::fit_robust;
 use crate::record::link::LinkFit;
 use crate::spec::units::{Gbps, Micros};
 
 const FEWEST_SIZES: usize = 3;
 /// NCCL changes protocol with size, which leaves a sound link a median residual of up to 20%, and a largest of 70%.
 const LARGEST_MEDIAN_RESIDUAL: f64 = 0.25;
-const STRAY: f64 = 2.0;
+const OUTLIER: f64 = 2.0;
 
 /// A link's fit, unless it is refused, and what is to be said of it.
 pub struct CheckedLink {
@@ -34,24 +34,25 @@ impl CheckedLink {
         Self { fit: None, note: Some(note) }
     }
 
-    /// Sets a few stray sizes aside, and refuses a line that the rest do not follow. `None` as for [`LinkFit::of`].
+    /// Sets a few outlier sizes aside, and refuses a line that the rest do not follow. `None` as for [`LinkFit::of`].
     pub fn of(transfers: &[(f64, Micros)]) -> Option<Self> {
         let whole = LinkFit::of(transfers)?;
         let sizes = median_by_size(transfers.into()).into_iter().filter(|(bytes, _)| *bytes > 0.0);
         let fit = |sizes: &[Timing]| LinkFit::of(&Vec::from_iter(sizes.iter().map(|size| (size.rows, size.time))));
         let time = |line: &Option<LinkFit>, size: &Timing| line.unwrap_or(whole).time_for(size.rows);
-        let sifted = sift(sizes.map(|(bytes, time)| Timing::new(bytes, 1.0, time)).collect(), fit, time, |_| STRAY);
+        let sifted =
+            fit_robust(sizes.map(|(bytes, time)| Timing::new(bytes, 1.0, time)).collect(), fit, time, |_| OUTLIER);
         let fit = sifted.model.filter(|line| !sifted.is_poor && line.residual_median <= LARGEST_MEDIAN_RESIDUAL);
-        let strays = sifted.strays.iter().map(|size| {
+        let outliers = sifted.outliers.iter().map(|size| {
             format!("{:.0} bytes take {}, where the line has {}", size.rows_per_expert, size.time_us, size.fitted_us)
         });
-        let strays = Vec::from_iter(strays).join("; ");
+        let outliers = Vec::from_iter(outliers).join("; ");
         let note = match fit {
-            Some(_) => (!strays.is_empty()).then(|| format!("set aside, since {strays}")),
+            Some(_) => (!outliers.is_empty()).then(|| format!("set aside, since {outliers}")),
             None => Some(format!(
-                "refused, since its times do not follow one line (median residual {:.0}%){}{strays}",
+                "refused, since its times do not follow one line (median residual {:.0}%){}{outliers}",
                 100.0 * whole.residual_median,
-                if strays.is_empty() { "" } else { ": " },
+                if outliers.is_empty() { "" } else { ": " },
             )),
         };
         Some(Self { fit, note })

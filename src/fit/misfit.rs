@@ -4,11 +4,11 @@ use statrs::statistics::Statistics;
 
 use super::curve::{Curve, Timing, median};
 use super::interval::MODEL_FORM;
-use crate::record::fit::{Reason, Refusal};
+use crate::record::fit::{BoundBasis, Reason, Refusal};
 
 /// Points that are this sure cannot have caused a median residual of 8%.
 const STEADY_ERROR: f64 = 0.04;
-/// A stray is the kernel's own if it is this many of its standard errors from the curve.
+/// An outlier is the kernel's own if it is this many of its standard errors from the curve.
 const SURE_ERRORS: f64 = 3.0;
 /// A plateau takes so many row counts, whose times lie within this factor.
 const PLATEAU_ROWS: usize = 3;
@@ -21,13 +21,14 @@ pub fn explain(curve: &Curve, rounds: &[Vec<Timing>], mut refusal: Refusal) -> R
         return refusal;
     }
     let error_at = |rows: f64, experts: f64| {
-        standard_error(rounds.iter().flatten().filter(|own| (own.rows, own.experts) == (rows, experts)))
+        standard_error(rounds.iter().flatten().filter(|timing| (timing.rows, timing.experts) == (rows, experts)))
     };
     let usual_error = median(timings.iter().map(|timing| error_at(timing.rows, timing.experts)));
-    let are_strays_sure = refusal.furthest.iter().all(|stray| {
-        (stray.time_us / stray.fitted_us).ln().abs() > SURE_ERRORS * error_at(stray.rows_per_expert, stray.experts)
+    let are_outliers_sure = refusal.furthest.iter().all(|outlier| {
+        (outlier.time_us / outlier.fitted_us).ln().abs()
+            > SURE_ERRORS * error_at(outlier.rows_per_expert, outlier.experts)
     });
-    if usual_error > STEADY_ERROR || !are_strays_sure {
+    if usual_error > STEADY_ERROR || !are_outliers_sure {
         refusal.reasons.extend(is_poor.then_some(Reason::RoundsDisagree));
         return refusal;
     }
@@ -45,12 +46,12 @@ pub fn explain(curve: &Curve, rounds: &[Vec<Timing>], mut refusal: Refusal) -> R
         let start = Vec::from_iter(first.iter().map(each)).join(", ");
         refusal.finding = Some(format!("{repeats}. This kernel has no plateau: one expert takes {start}."));
         refusal.furthest.clear();
-        refusal.lower_bound = None;
+        refusal.set_bound(BoundBasis::Plateau, None);
     } else if is_poor {
         refusal.finding = Some(format!("{repeats}. {}", oddest_step(by_experts[by_experts.len() - 1])));
     }
     if refusal.finding.is_some() && !refusal.reasons.contains(&Reason::FasterThanPeak) {
-        refusal.upper_bound = upper_bound(&by_experts);
+        refusal.set_bound(BoundBasis::Slope, upper_bound(&by_experts));
     }
     refusal
 }
@@ -107,7 +108,7 @@ mod tests {
         let mut round = || {
             let points = [2.0, 4.0, 8.0]
                 .into_iter()
-                .flat_map(|experts| ROWS.into_iter().zip(times).map(move |own| (experts, own)));
+                .flat_map(|experts| ROWS.into_iter().zip(times).map(move |timing| (experts, timing)));
             Vec::from_iter(points.map(|(experts, (rows, time))| {
                 Timing::new(rows, experts, Micros(experts * time * (noise * (2.0 * random.f64() - 1.0)).exp()))
             }))

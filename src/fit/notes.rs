@@ -1,29 +1,29 @@
 //! Names the rows of a table that a fit set aside or could not merge, by their lines where those are known.
 
-use crate::record::fit::StrayPoint;
-use crate::record::imported::{ImportedCurve, ImportedFit, ImportedTables, TransferKey};
+use crate::record::fit::{Fit, StrayPoint};
 use crate::record::repeats::{Agreement, Spread, of_points, of_transfers};
+use crate::record::tables::{TableCurve, Tables, TransferKey};
 use crate::spec::units::rounded;
 
 /// For each kind of note. A large table may have hundreds.
 const MOST_NOTES: usize = 5;
 
 /// A stored curve has lost its lines, and already has its notes.
-pub fn on_curves(tables: &ImportedTables, fits: &[ImportedFit]) -> Vec<String> {
-    let strays = fits.iter().flat_map(|entry| {
-        entry.fit.set_aside().iter().filter_map(|stray| set_aside(&tables.curves[entry.curve], stray))
+pub fn on_curves(tables: &Tables, fits: &[Fit]) -> Vec<String> {
+    let outliers = fits.iter().flat_map(|fit| {
+        fit.set_aside().iter().filter_map(|outlier| set_aside(&tables.curves[fit.of_table.as_ref()?.curve], outlier))
     });
     let mut repeats: Vec<_> = tables.curves.iter().filter_map(far_repeats).collect();
     repeats.sort_by_key(|(is_merged, _)| *is_merged);
     [
-        first_few(strays, "points are set aside"),
+        first_few(outliers, "points are set aside"),
         first_few(repeats.into_iter().map(|(_, note)| note), "curves have such repeats"),
     ]
     .concat()
 }
 
 /// `verdicts` has what is to be said of a link's fit, if anything.
-pub fn on_links(tables: &ImportedTables, verdicts: Vec<(&TransferKey, String)>) -> Vec<String> {
+pub fn on_links(tables: &Tables, verdicts: Vec<(&TransferKey, String)>) -> Vec<String> {
     let repeats = tables.transfers.iter().filter_map(|link| {
         let samples = of_transfers(&link.points);
         let far = Agreement::LINK.exceptions(&samples);
@@ -45,14 +45,14 @@ pub fn on_links(tables: &ImportedTables, verdicts: Vec<(&TransferKey, String)>) 
     .concat()
 }
 
-fn set_aside(curve: &ImportedCurve, stray: &StrayPoint) -> Option<String> {
-    let place = (stray.rows_per_expert, stray.experts);
+fn set_aside(curve: &TableCurve, outlier: &StrayPoint) -> Option<String> {
+    let place = (outlier.rows_per_expert, outlier.experts);
     let index = curve.points.iter().position(|point| (point.rows_per_expert, point.experts) == place)?;
-    Some(format!("{} is set aside: {stray}.", curve.position(index)?))
+    Some(format!("{} is set aside: {outlier}.", curve.position(index)?))
 }
 
 /// Whether they are merged all the same, and the note.
-fn far_repeats(curve: &ImportedCurve) -> Option<(bool, String)> {
+fn far_repeats(curve: &TableCurve) -> Option<(bool, String)> {
     let samples = of_points(&curve.points);
     let far = Agreement::CURVE.exceptions(&samples);
     let Spread { fastest, slowest, .. } = furthest(&far)?;

@@ -6,7 +6,7 @@ use crate::record::fit::Reason;
 use crate::spec::threshold::Rates;
 
 /// How far a rate may exceed the peak. The fit of a kernel that runs at its peak overshoots by up to 3%.
-const PEAK_MARGIN: f64 = 1.05;
+pub const PEAK_MARGIN: f64 = 1.05;
 
 pub fn beats_peak(curve: &Curve, timing: &Timing) -> bool {
     curve.floor(timing).is_some_and(|floor| timing.time * PEAK_MARGIN < floor)
@@ -18,7 +18,7 @@ pub fn broken_rules(
     timings: &[Timing],
     model: &KneeModel,
     achieved: Rates,
-    has_many_strays: bool,
+    has_many_outliers: bool,
 ) -> Vec<Reason> {
     let r_star = model.r_star;
     let rows = distinct(timings.iter().map(|timing| timing.rows));
@@ -38,7 +38,7 @@ pub fn broken_rules(
         (Reason::NoPlateau, r_star < 4.0 || plateau_rows < 3),
         (Reason::TileLimited, curve.smallest_tile.is_some_and(|tile| r_star < 1.25 * f64::from(tile))),
         (Reason::GapAtKnee, rows.windows(2).any(skips_knee)),
-        (Reason::PoorFit, has_many_strays || median(errors()) > 0.08 || errors().any(f64::is_nan)),
+        (Reason::PoorFit, has_many_outliers || median(errors()) > 0.08 || errors().any(f64::is_nan)),
     ];
     rules.into_iter().filter_map(|(reason, is_broken)| is_broken.then_some(reason)).collect()
 }

@@ -4,6 +4,7 @@ use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
 use nalgebra::{DMatrix, DVector, Dyn, Owned};
 
 use super::curve::Timing;
+use crate::record::fit::separates_fixed_cost;
 use crate::spec::units::Micros;
 
 /// The five parameters of the fitted curve.
@@ -78,8 +79,7 @@ impl<'a> KneeProblem<'a> {
         let unit = timings[0].time;
         let mut x =
             vec![(start.w / unit).ln(), unbounded(start.r_star.ln(), LN_R_STAR_BOUNDS), unbounded(start.p, P_BOUNDS)];
-        // With one expert count, overhead cannot be told from the experts' own time.
-        if timings.iter().any(|timing| timing.experts != timings[0].experts) {
+        if separates_fixed_cost(timings.iter().map(|timing| timing.experts)) {
             x.extend([(start.t0 / unit).sqrt().max(MARGIN), (start.g / unit).sqrt().max(MARGIN / 10.0)]);
         }
         Self { timings, unit, x: x.into() }

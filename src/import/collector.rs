@@ -10,12 +10,12 @@ use super::origin;
 use super::selection::Selection;
 use super::skewed::SlowerThanSkewed;
 use super::table::{Rejection, TableRow};
+use crate::record::caveat::{Caveat, CaveatKind, add_new};
 use crate::record::fit::TimingScope;
-use crate::record::imported::{
-    ImportedCurve, ImportedPoint, ImportedTables, ONLY_SHARDS, RowPosition, Source, TableFile, TransferKey, Transfers,
-};
 use crate::record::repeats::{Agreement, of_points, of_transfers};
 use crate::record::soundness::different_points;
+use crate::record::source::Source;
+use crate::record::tables::{RowPosition, TableCurve, TableFile, TablePoint, Tables, TransferKey, Transfers};
 use crate::spec::input::InputError;
 use crate::spec::limits::{MOST_CURVES, MOST_POINTS};
 use crate::spec::model::Model;
@@ -44,8 +44,8 @@ type Numbered<T> = Vec<(T, usize)>;
 
 #[derive(Default)]
 struct Points {
-    whole: Numbered<ImportedPoint>,
-    sharded: Numbered<ImportedPoint>,
+    whole: Numbered<TablePoint>,
+    sharded: Numbered<TablePoint>,
 }
 
 pub struct Collector<'a> {
@@ -59,9 +59,9 @@ pub struct Collector<'a> {
     labels: Labels,
     spellings: BTreeMap<(&'static str, String), String>,
     curves: BTreeMap<CurveKey, Points>,
-    skewed: BTreeMap<CurveKey, Vec<ImportedPoint>>,
+    skewed: BTreeMap<CurveKey, Vec<TablePoint>>,
     transfers: BTreeMap<TransferKey, Numbered<(f64, Micros)>>,
-    tables: ImportedTables,
+    tables: Tables,
 }
 
 impl<'a> Collector<'a> {
@@ -77,7 +77,7 @@ impl<'a> Collector<'a> {
             curves: BTreeMap::new(),
             skewed: BTreeMap::new(),
             transfers: BTreeMap::new(),
-            tables: ImportedTables::default(),
+            tables: Tables::default(),
         }
     }
 
@@ -97,7 +97,7 @@ impl<'a> Collector<'a> {
             Err(Rejection::LeftOut(reason)) => self.leave_out(&reason, 1),
             Err(Rejection::Incomplete(reason)) => {
                 if !self.tables.left_out.0.contains_key(&reason) {
-                    self.warn(format!("{}, {place}: {reason}. Such rows are left out.", self.file));
+                    self.warn(CaveatKind::Rows, format!("{}, {place}: {reason}. Such rows are left out.", self.file));
                 }
                 self.leave_out(&reason, 1);
             }
@@ -140,13 +140,13 @@ impl<'a> Collector<'a> {
     }
 
     /// A shard is one GPU's part of experts that tensor parallelism has split.
-    pub fn add_point(&mut self, key: CurveKey, point: ImportedPoint, is_shard: bool) {
+    pub fn add_point(&mut self, key: CurveKey, point: TablePoint, is_shard: bool) {
         let points = self.curves.entry(key).or_default();
         if is_shard { &mut points.sharded } else { &mut points.whole }.push((point, self.positions.len()));
     }
 
     /// A point under skewed routing is not fitted, but checks the curve's balanced ones.
-    pub fn add_skewed(&mut self, key: CurveKey, point: ImportedPoint) {
+    pub fn add_skewed(&mut self, key: CurveKey, point: TablePoint) {
         self.skewed.entry(key).or_default().push(point);
     }
 
@@ -162,19 +162,21 @@ impl<'a> Collector<'a> {
         self.tables.left_out.add(reason, rows);
     }
 
-    pub fn warn(&mut self, warning: String) {
-        self.tables.warn(warning);
+    pub fn warn(&mut self, kind: CaveatKind, text: impl Into<String>) {
+        self.tables.warn(kind, text);
     }
 
-    pub fn finish(mut self, format: &str) -> Result<ImportedTables, InputError> {
+    pub fn finish(mut self, format: &str) -> Result<Tables, InputError> {
         let (path, file, format) = (Path::new(&self.file), self.file.clone(), format.into());
         let (sha256, package) = (origin::sha256(path), origin::package(path));
         self.tables.files.push(TableFile { file, format, rows: self.rows, sha256, package, ..TableFile::default() });
         for (key, Points { whole, sharded }) in std::mem::take(&mut self.curves) {
             // A shard runs narrower GEMMs than the shape says, so shards count only where there is nothing else.
             if whole.is_empty() {
-                self.warn(ONLY_SHARDS.into());
+                add_new(&mut self.tables.caveats, [Caveat::only_shards()]);
+                let first = self.tables.curves.len();
                 self.finish_curve(&key, sharded, &[])?;
+                self.tables.curves[first..].iter_mut().for_each(|curve| curve.only_shards = true);
             } else {
                 self.leave_out("tensor-parallel shards, which run other GEMM shapes", sharded.len());
                 let skewed = self.skewed.remove(&key).unwrap_or_default();
@@ -195,13 +197,11 @@ impl<'a> Collector<'a> {
     fn finish_curve(
         &mut self,
         key: &CurveKey,
-        numbered: Numbered<ImportedPoint>,
-        skewed: &[ImportedPoint],
+        numbered: Numbered<TablePoint>,
+        skewed: &[TablePoint],
     ) -> Result<(), InputError> {
-        let model = Model {
-            matrices: key.matrices,
-            ..Model::new("table", key.experts, key.top_k, key.hidden, key.intermediate)
-        };
+        let shape = Model::new("table", key.experts, key.top_k, key.hidden, key.intermediate);
+        let model = if key.hidden == 0 { Model::unknown() } else { Model { matrices: key.matrices, ..shape } };
         // A table knows no more than the shape, and a plan needs the layers too.
         let model = self.selection.model.clone().filter(|given| given.has_layer_of(&model)).unwrap_or(model);
         let (file, (points, rows)): (Arc<str>, (Vec<_>, Vec<_>)) =
@@ -214,14 +214,9 @@ impl<'a> Collector<'a> {
                 let reason = "an EP size whose balanced rows are slower than its skewed ones, so are not balanced";
                 self.leave_out(reason, all - part.members.len());
             }
-            let curve = ImportedCurve {
-                source: key.source.clone(),
-                kernel: labelled(&key.kernel, part.label),
-                precision: key.precision,
+            let kernel = labelled(&key.kernel, part.label);
+            let curve = TableCurve {
                 dtype: key.dtype.clone(),
-                scope: key.scope,
-                model: model.clone(),
-                datasheet: None,
                 cache_bytes: Some(self.selection.largest_cache()),
                 slower_than_skewed: slower.throughout(),
                 points: pick(&part.members),
@@ -230,6 +225,7 @@ impl<'a> Collector<'a> {
                     .iter()
                     .map(|&index| Some((file.clone(), self.positions[rows[index]])))
                     .collect(),
+                ..TableCurve::new(key.source.clone(), kernel, key.precision, key.scope, model.clone())
             };
             let points = different_points(&curve);
             if points > MOST_POINTS {

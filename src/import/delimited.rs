@@ -5,8 +5,8 @@ use csv::{Reader, ReaderBuilder, StringRecord, Trim};
 use super::collector::Collector;
 use super::layouts::TableLayout;
 use super::table::{DecimalMark, Rejection, TableCell, TableRow, column_name, left_out};
-use crate::record::imported::RowPosition;
 use crate::record::stored::EXPERT_LOAD;
+use crate::record::tables::RowPosition;
 use crate::spec::input::{InputError, excerpt, is_comma_decimal};
 
 pub const LOAD_COLUMNS: [&str; 3] = ["layer", "expert", "tokens"];

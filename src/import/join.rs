@@ -2,44 +2,51 @@
 
 use std::collections::BTreeMap;
 
-use crate::record::imported::{ImportedCurve, ImportedTables};
+use crate::record::caveat::CaveatKind;
 use crate::record::repeats::{Agreement, of_points};
 use crate::record::soundness::different_points;
+use crate::record::tables::{TableCurve, Tables};
 use crate::spec::limits::MOST_POINTS;
 
-pub fn join_files(mut tables: ImportedTables) -> ImportedTables {
-    let mut joined: Vec<ImportedCurve> = Vec::new();
+pub fn join_files(mut tables: Tables) -> Tables {
+    let mut joined: Vec<TableCurve> = Vec::new();
     let mut namesakes = BTreeMap::<_, Vec<usize>>::new();
     for curve in std::mem::take(&mut tables.curves) {
-        let ImportedCurve { source, kernel, dtype, scope, model, .. } = &curve;
+        let TableCurve { source, kernel, dtype, scope, model, .. } = &curve;
         let name = (source.device.clone(), source.version.clone(), kernel.clone(), dtype.clone(), *scope);
         let earlier = namesakes.entry((name, model.expert_size())).or_default();
         let mut alike = earlier.iter().copied().filter(|&index| is_other_part(&joined[index], &curve)).peekable();
         let first = alike.peek().copied();
         if let Some((index, both)) = alike.find_map(|index| Some((index, together(&joined[index], &curve)?))) {
             let files = format!("{} and {}", both.source.file, source.file);
-            tables.warn(format!("{files} time the same kernel and shape, so their rows make one curve."));
+            tables.warn(
+                CaveatKind::Rows,
+                format!("{files} time the same kernel and shape, so their rows make one curve."),
+            );
             joined[index] = both;
             continue;
         }
         if let Some(first) = first {
             let files = format!("{} and {}", joined[first].source.file, source.file);
-            tables.warn(format!("{files} name the same kernel and shape, but disagree, so each is fitted alone."));
+            tables.warn(
+                CaveatKind::Rows,
+                format!("{files} name the same kernel and shape, but disagree, so each is fitted alone."),
+            );
         }
         earlier.push(joined.len());
         joined.push(curve);
     }
-    ImportedTables { curves: joined, ..tables }
+    Tables { curves: joined, ..tables }
 }
 
-fn is_other_part(a: &ImportedCurve, b: &ImportedCurve) -> bool {
+fn is_other_part(a: &TableCurve, b: &TableCurve) -> bool {
     a.source.file != b.source.file
         && a.model.has_layer_of(&b.model)
         && (&a.datasheet, a.cache_bytes) == (&b.datasheet, b.cache_bytes)
 }
 
 /// `None` if they disagree at the points that both have, or have too many between them.
-fn together(a: &ImportedCurve, b: &ImportedCurve) -> Option<ImportedCurve> {
+fn together(a: &TableCurve, b: &TableCurve) -> Option<TableCurve> {
     let mut both = a.clone();
     both.points.extend(&b.points);
     both.positions.resize(a.points.len(), None);

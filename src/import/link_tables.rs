@@ -3,8 +3,10 @@
 use super::collector::Collector;
 use super::moe_tables::{check_routing, precision};
 use super::table::{Rejection, TableRow, bad, left_out};
-use crate::record::imported::{Payload, TransferKey};
+use crate::record::caveat::CaveatKind;
 use crate::record::link::{Direction, LinkOp};
+use crate::record::source::Payload;
+use crate::record::tables::TransferKey;
 use crate::spec::units::Micros;
 
 const BF16_BYTES: f64 = 2.0;
@@ -52,7 +54,7 @@ pub fn trtllm(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection
     let bytes = row.positive("num_tokens")? * copies * f64::from(hidden) * element_bytes;
     let experts = Some(row.size("num_experts")?);
     let payload = Payload { precision: Some(precision), hidden: Some(hidden), top_k: Some(top_k), experts };
-    let (source, op) = (collector.source_of(row), LinkOp { has_prefix: true, ..LinkOp::plain(direction) });
+    let (source, op) = (collector.source_of(row), LinkOp::plain(direction));
     let nodes = collector.selection.nodes(&source, gpus);
     let operation = TransferKey { source, kernel: collector.kernel_of(row), payload, op, gpus, nodes };
     collector.add_transfer(operation, bytes, row.latency()?);
@@ -65,7 +67,10 @@ pub fn deepep(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection
         return bad("the table counts nodes, and its GPU has no usual node size; pass --gpus-per-node".into());
     };
     if selection.gpus_per_node.is_none() {
-        collector.warn(format!("The table counts nodes, taken to hold {per_node} GPUs each; --gpus-per-node sets it."));
+        collector.warn(
+            CaveatKind::Assumed,
+            format!("The table counts nodes, taken to hold {per_node} GPUs each; --gpus-per-node sets it."),
+        );
     }
     let (hidden, top_k) = (row.size("hidden_size")?, row.size("num_topk")?);
     let nodes = row.size("node_num")?;

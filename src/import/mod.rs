@@ -22,9 +22,8 @@ use std::path::Path;
 
 use self::collector::Collector;
 use self::selection::Selection;
-use crate::record::imported::ImportedTables;
-use crate::record::result::RunResult;
-use crate::record::stored::{Stored, parse_result, result_path};
+use crate::record::stored::{parse_result, result_path};
+use crate::record::tables::Tables;
 use crate::spec::document::is_json;
 use crate::spec::input::{InputError, open_up_to, read_data, read_text};
 use crate::spec::limits::{LARGEST_DATA_FILE, LONGEST_LINE, MOST_ROWS};
@@ -32,8 +31,9 @@ use crate::spec::model_file::names_a_width;
 
 /// What a file turned out to hold.
 pub enum Content {
-    Run(Box<RunResult>),
-    Tables(ImportedTables),
+    /// A result of rstar's own, of any schema.
+    Result(serde_json::Value),
+    Tables(Box<Tables>),
 }
 
 pub fn read(path: &Path, selection: &Selection) -> Result<Content, InputError> {
@@ -41,13 +41,13 @@ pub fn read(path: &Path, selection: &Selection) -> Result<Content, InputError> {
     let mut collector = Collector::new(path.display().to_string(), selection);
     let content = if parquet::is_parquet(&path) {
         let format = parquet::read(open_up_to(&path, LARGEST_DATA_FILE)?, &mut collector);
-        format.and_then(|format| collector.finish(format)).map(Content::Tables)
+        format.and_then(|format| collector.finish(format)).map(Box::new).map(Content::Tables)
     } else {
         parse(&read_data(&path)?, collector)
     };
     let with_gpus = content.and_then(|content| match content {
-        Content::Tables(tables) => selection.name_gpus(tables).map(Content::Tables),
-        run @ Content::Run(_) => Ok(run),
+        Content::Tables(tables) => selection.name_gpus(*tables).map(Box::new).map(Content::Tables),
+        result @ Content::Result(_) => Ok(result),
     });
     with_gpus.map_err(|error| error.within(path.display()))
 }
@@ -69,12 +69,9 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
         let root = parse_result(text)?;
         if nccl_json::is_report(&root) {
             let format = nccl_json::read(&root, &mut collector)?;
-            return collector.finish(format).map(Content::Tables);
+            return collector.finish(format).map(Box::new).map(Content::Tables);
         }
-        return Ok(match Stored::from_json(&root)? {
-            Stored::Run(result) => Content::Run(result),
-            Stored::Imported(result) => Content::Tables(result.tables),
-        });
+        return Ok(Content::Result(root));
     }
     if text.trim().is_empty() {
         return Err(InputError("the file is empty".into()));
@@ -89,7 +86,7 @@ fn parse(text: &str, mut collector: Collector) -> Result<Content, InputError> {
         delimited::read
     };
     let format = read(text, &mut collector)?;
-    collector.finish(format).map(Content::Tables)
+    collector.finish(format).map(Box::new).map(Content::Tables)
 }
 
 fn check_lines(text: &str) -> Result<(), InputError> {

@@ -3,9 +3,10 @@
 use super::collector::{Collector, CurveKey};
 use super::skewed::is_large;
 use super::table::{Rejection, TableRow, bad, left_out};
+use crate::record::caveat::{Caveat, CaveatKind};
 use crate::record::fit::TimingScope;
-use crate::record::imported::{ImportedPoint, Source};
-use crate::spec::input::excerpt;
+use crate::record::source::Source;
+use crate::record::tables::TablePoint;
 use crate::spec::model::{DEFAULT_MODEL, Model};
 use crate::spec::precision::Precision;
 use crate::spec::units::Micros;
@@ -20,7 +21,7 @@ const INTERMEDIATE_COLUMNS: [&str; 4] = ["moe_intermediate_size", "intermediate"
 const WIDE_EP_OPS: [&str; 4] = ["moe_context", "moe_generation", "wideep_moe", "wideep_moe_eplb"];
 
 pub fn plain(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection> {
-    let point = ImportedPoint {
+    let point = TablePoint {
         rows_per_expert: row.number("rows_per_expert")?,
         experts: row.positive("experts")?,
         time_us: Micros(row.positive("time_us")?),
@@ -31,7 +32,7 @@ pub fn plain(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection>
         return left_out("uneven routing");
     }
     if is_export && row.word("origin")? == "emulated" {
-        collector.warn("These timings are emulated, and say nothing about a real GPU.".into());
+        collector.warn(CaveatKind::Emulated, Caveat::emulated().text);
     }
     let model = model_of(row, collector)?;
     let series = ["regime", "tiles"].into_iter().filter(|_| is_export).filter_map(|column| row.text(column));
@@ -42,7 +43,7 @@ pub fn plain(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection>
 
 /// InferSim's grouped-GEMM tables, for decode and for prefill.
 pub fn infersim(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection> {
-    let point = ImportedPoint {
+    let point = TablePoint {
         rows_per_expert: row.number("tokens_per_expert")?,
         experts: row.positive("num_local_experts")?,
         time_us: Micros(row.positive("up_proj_us")? + row.positive("down_proj_us")?),
@@ -60,38 +61,43 @@ pub fn curve_key(source: Source, kernel: String, precision: Precision, scope: Ti
 
 fn precision_of(row: &TableRow, source: &Source, collector: &mut Collector) -> Result<Precision, Rejection> {
     match row.any_of(&["precision", "weight_dtype", "dtype"]) {
+        Some(column) if row.word(column)? == Precision::Unknown.name() => Ok(assumed_precision(source, collector)),
         Some(column @ "precision") => typed_precision(&row.word(column)?),
         // Scripts spell a type in many ways, so --precision may say what theirs means.
         Some(column) => row.word(column).and_then(|name| typed_precision(&name)).or_else(|unknown| {
             let given = collector.selection.precision.ok_or(unknown)?;
-            collector
-                .warn(format!("Rows whose `{column}` rstar does not know are taken for {given}, as --precision says."));
+            collector.warn(
+                CaveatKind::Assumed,
+                format!("Rows whose `{column}` rstar does not know are taken for {given}, as --precision says."),
+            );
             Ok(given)
         }),
-        None => assumed_precision(source, collector),
+        None => Ok(assumed_precision(source, collector)),
     }
 }
 
-pub fn assumed_precision(source: &Source, collector: &mut Collector) -> Result<Precision, Rejection> {
+/// That of `--precision`, or else that in which the GPU serves the checkpoint of `--model`.
+pub fn assumed_precision(source: &Source, collector: &mut Collector) -> Precision {
     let selection = collector.selection;
-    match (selection.precision, selection.datasheet(source.device.as_deref())) {
-        (Some(given), _) => Ok(given),
-        (None, Some(sheet)) => {
-            let usual = sheet.default_precision();
-            collector.warn(format!("The table names no precision, so the rates take {usual}; --precision names it."));
-            Ok(usual)
-        }
-        (None, None) => {
-            let gpu =
-                source.device.as_ref().map_or("no GPU".into(), |name| format!("`{}`, an unknown GPU", excerpt(name)));
-            bad(format!("the table names no precision and {gpu}; pass --gpu and --precision"))
-        }
+    if let Some(given) = selection.precision {
+        return given;
     }
+    let Some((model, checkpoint)) = selection.model.as_ref().and_then(|model| Some((model, model.precision?))) else {
+        let text = "The table names no precision, so it gives no rates and no formula; --precision names it.";
+        collector.warn(CaveatKind::UnknownSize, text);
+        return Precision::Unknown;
+    };
+    let served = selection.datasheet(source.device.as_deref()).map_or(checkpoint, |sheet| sheet.precision_for(model));
+    let text = format!("The table names no precision, so it is taken for the model's, {served}; --precision names it.");
+    collector.warn(CaveatKind::Assumed, text);
+    served
 }
 
 /// What the row says of its shape, and for the rest `--model`.
 fn model_of(row: &TableRow, collector: &mut Collector) -> Result<Model, Rejection> {
-    let size = |names: &[&'static str]| row.any_of(names).map(|column| row.size(column)).transpose();
+    // An export leaves the cells of an unknown shape empty.
+    let is_given = |column: &&str| !row.has("layer_experts") || row.text(column).is_some();
+    let size = |names: &[&'static str]| row.any_of(names).filter(is_given).map(|column| row.size(column)).transpose();
     let (hidden, intermediate) =
         match (size(&HIDDEN_COLUMNS)?, size(&INTERMEDIATE_COLUMNS)?, &collector.selection.model) {
             (Some(hidden), Some(intermediate), _) => (hidden, intermediate),
@@ -100,8 +106,8 @@ fn model_of(row: &TableRow, collector: &mut Collector) -> Result<Model, Rejectio
             }
             (None, None, None) => {
                 collector
-                    .warn(format!("The table names no shape, so the rates take {DEFAULT_MODEL}; --model names it."));
-                return Model::find(DEFAULT_MODEL).map_err(Rejection::Bad);
+                    .warn(CaveatKind::UnknownSize, "The table names no shape, so it gives no rates; --model names it.");
+                return Ok(Model::unknown());
             }
             _ => {
                 return bad(
@@ -122,15 +128,16 @@ fn model_of(row: &TableRow, collector: &mut Collector) -> Result<Model, Rejectio
 
 /// For a table that gives an expert's size, and not how many a layer has. No rate depends on that.
 pub fn model_of_size(hidden: u32, intermediate: u32, collector: &mut Collector) -> Result<Model, Rejection> {
-    let layer = match &collector.selection.model {
-        Some(given) => given.clone(),
-        None => {
-            collector.warn(format!(
+    let layer =
+        match &collector.selection.model {
+            Some(given) => given.clone(),
+            None => {
+                collector.warn(CaveatKind::Assumed, format!(
                 "The table names no expert count or top-k, so EP sizes take {DEFAULT_MODEL}'s; --model names them."
             ));
-            Model::find(DEFAULT_MODEL).map_err(Rejection::Bad)?
-        }
-    };
+                Model::usual()
+            }
+        };
     Ok(Model { matrices: layer.matrices, ..Model::new("table", layer.experts, layer.top_k, hidden, intermediate) })
 }
 
@@ -157,29 +164,29 @@ pub fn moe(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection> {
     Ok(())
 }
 
-/// With the number of tensor-parallel shards.
 /// The row's operation, unless that is a whole layer.
 fn other_op(row: &TableRow, is_fused: bool) -> Option<String> {
     row.text("op_name").filter(|op| !is_fused && !op.eq_ignore_ascii_case("moe"))
 }
 
+/// With the number of tensor-parallel shards.
 fn moe_point(
     row: &TableRow,
     is_fused: bool,
     collector: &mut Collector,
-) -> Result<(CurveKey, ImportedPoint, u32), Rejection> {
+) -> Result<(CurveKey, TablePoint, u32), Rejection> {
     if row.has("num_fused_shared_experts") && row.number("num_fused_shared_experts")? > 0.0 {
         return left_out("shared experts timed with the routed ones");
     }
     let dtype = row.word("moe_dtype")?;
-    let precision = precision(&dtype)?;
+    let precision = kernel_precision(&dtype)?;
     let (hidden, intermediate) = (row.size("hidden_size")?, row.size("inter_size")?);
     let (experts, top_k, shards) = (row.size("num_experts")?, row.size("topk")?, row.size("moe_tp_size")?);
     if top_k > experts {
         return bad(format!("a token cannot visit {top_k} of {experts} experts"));
     }
     let tokens = row.number(if is_fused { "global_num_tokens" } else { "num_tokens" })?;
-    let point = ImportedPoint {
+    let point = TablePoint {
         rows_per_expert: tokens * f64::from(top_k) / f64::from(experts),
         experts: f64::from(experts) / f64::from(row.size("moe_ep_size")?) / f64::from(shards),
         time_us: row.latency()?,
@@ -204,7 +211,7 @@ pub fn gemm(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection> 
     let key = CurveKey {
         source: collector.source_of(row),
         kernel: collector.kernel_of(row),
-        precision: precision(&dtype)?,
+        precision: kernel_precision(&dtype)?,
         dtype,
         scope: TimingScope::Gemm,
         hidden: row.size("n")?,
@@ -213,7 +220,7 @@ pub fn gemm(row: &TableRow, collector: &mut Collector) -> Result<(), Rejection> 
         experts: 1,
         top_k: 1,
     };
-    let point = ImportedPoint { rows_per_expert: row.number("m")?, experts: 1.0, time_us: row.latency()? };
+    let point = TablePoint { rows_per_expert: row.number("m")?, experts: 1.0, time_us: row.latency()? };
     collector.add_point(key, point, false);
     Ok(())
 }
@@ -237,6 +244,11 @@ fn typed_precision(name: &str) -> Result<Precision, Rejection> {
         return Ok(Precision::Fp8);
     }
     precision(name).or_else(|_| name.parse::<Precision>().or_else(|unknown| left_out(unknown.to_string())))
+}
+
+/// In NVIDIA's tables of kernels, plain `fp8` has one scale for each tensor.
+fn kernel_precision(dtype: &str) -> Result<Precision, Rejection> {
+    if dtype == "fp8" { Ok(Precision::Fp8Tensor) } else { precision(dtype) }
 }
 
 pub fn precision(dtype: &str) -> Result<Precision, Rejection> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::collector::Collector;
 use super::nccl_log::Preamble;
-use crate::record::imported::RowPosition;
+use crate::record::tables::RowPosition;
 use crate::spec::document::deserialize;
 use crate::spec::input::{InputError, excerpt};
 

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use super::collector::Collector;
 use super::link_tables::remote_share;
 use super::table::{Rejection, bad, left_out};
-use crate::record::imported::{Payload, RowPosition, TransferKey};
+use crate::record::caveat::CaveatKind;
 use crate::record::link::{Direction, LinkOp};
+use crate::record::source::Payload;
+use crate::record::tables::{RowPosition, TransferKey};
 use crate::spec::input::{InputError, excerpt};
 use crate::spec::units::{Gbps, Micros};
 
@@ -126,7 +128,7 @@ impl Preamble {
             return other_test("it checks its in-place output, which alltoall_perf never does");
         }
         if self.program.is_none() {
-            collector.warn("The log does not name its test; it is read as alltoall_perf.".into());
+            collector.warn(CaveatKind::Assumed, "The log does not name its test; it is read as alltoall_perf.");
         }
         if size == 0.0 {
             return left_out("size 0");

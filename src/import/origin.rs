@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use crate::record::imported::PackagedFile;
+use crate::record::tables::PackagedFile;
 
 /// `None` for a pipe, which can be read only once.
 pub fn sha256(path: &Path) -> Option<String> {

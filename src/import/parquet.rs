@@ -13,7 +13,7 @@ use parquet::schema::types::{Type, TypePtr};
 use super::collector::Collector;
 use super::layouts::TableLayout;
 use super::table::{DecimalMark, TableCell, TableRow, column_name, too_many_rows};
-use crate::record::imported::RowPosition;
+use crate::record::tables::RowPosition;
 use crate::spec::input::InputError;
 use crate::spec::limits::{LARGEST_DATA_FILE, LONGEST_LINE, MOST_CELLS, MOST_ROWS};
 

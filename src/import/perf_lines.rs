@@ -6,7 +6,7 @@ use super::collector::Collector;
 use super::moe_tables::{assumed_precision, curve_key, model_of_size};
 use super::table::{DecimalMark, Rejection, TableCell, TableRow, left_out};
 use crate::record::fit::TimingScope;
-use crate::record::imported::{ImportedPoint, RowPosition};
+use crate::record::tables::{RowPosition, TablePoint};
 use crate::spec::input::{InputError, excerpt};
 use crate::spec::units::Micros;
 
@@ -67,10 +67,10 @@ impl Halves {
         *run += 1;
         collector.run = *run;
         let source = collector.source(None, None);
-        let (precision, model) = (assumed_precision(&source, collector)?, model_of_size(down.n, down.k, collector)?);
+        let (precision, model) = (assumed_precision(&source, collector), model_of_size(down.n, down.k, collector)?);
         let kernel = excerpt(format!("DeepGEMM {}", down.options).trim_end());
         let point =
-            ImportedPoint { rows_per_expert: down.rows.into(), experts: down.groups.into(), time_us: time + other };
+            TablePoint { rows_per_expert: down.rows.into(), experts: down.groups.into(), time_us: time + other };
         collector.add_point(curve_key(source, kernel, precision, TimingScope::Gemm, &model), point, false);
         Ok(())
     }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::record::imported::{ImportedCurve, ImportedTables, Source, TransferKey};
+use crate::record::caveat::CaveatKind;
+use crate::record::source::Source;
+use crate::record::tables::{TableCurve, Tables, TransferKey};
 use crate::spec::catalogue::{Catalogue, Datasheet, is_same_gpu};
 use crate::spec::input::InputError;
 use crate::spec::model::Model;
+use crate::spec::name_filter::NameFilter;
 use crate::spec::precision::Precision;
 use crate::spec::units::Bytes;
 
@@ -50,7 +53,7 @@ impl Selection {
     }
 
     /// Gives each curve of one file its datasheet.
-    pub(super) fn name_gpus(&self, mut tables: ImportedTables) -> Result<ImportedTables, InputError> {
+    pub fn name_gpus(&self, mut tables: Tables) -> Result<Tables, InputError> {
         if let Some(name) = self.gpu.as_ref().map(|gpu| &gpu.name).or(self.unlisted_gpu.as_ref()) {
             let is_gpu = |source: &Source| source.device.as_ref().is_some_and(|device| self.names(device, name));
             let devices = BTreeSet::from_iter(sources(&tables).filter_map(|source| source.device.clone()));
@@ -98,12 +101,12 @@ impl Selection {
             let device = &mut transfers.operation.source.device;
             *device = device.take().or(self.gpu.as_ref().map(|gpu| gpu.name.clone()));
         }
-        warnings.into_iter().for_each(|warning| tables.warn(warning));
+        warnings.into_iter().for_each(|warning| tables.warn(CaveatKind::UnlistedGpu, warning));
         Ok(tables)
     }
 
     /// Applies the filters. If there are curves, no link is filtered out, since a plan needs both.
-    pub fn filter(&self, mut tables: ImportedTables) -> Result<ImportedTables, InputError> {
+    pub fn filter(&self, mut tables: Tables) -> Result<Tables, InputError> {
         if tables.curves.is_empty() && tables.transfers.is_empty() {
             let reasons = tables.left_out.0.iter().map(|(reason, rows)| format!("\n  {rows} left out: {reason}"));
             let files = tables.files.iter().map(|file| file.file.as_str()).collect::<Vec<_>>().join(", ");
@@ -114,10 +117,9 @@ impl Selection {
             return Err(InputError(format!("{files}: no row can be fitted{reasons}")));
         }
         let (choices, has_curves) = (choices(&tables), !tables.curves.is_empty());
-        // A kernel's whole name must not also select the kernels whose names contain it.
-        let is_whole = kernels(&tables).any(|name| self.kernel.as_ref().is_some_and(|k| k.eq_ignore_ascii_case(name)));
-        let curves = tables.curves.iter().map(|curve| self.curve_reason(curve, is_whole)).collect();
-        let transfers = tables.transfers.iter().map(|link| self.link_reason(&link.operation, is_whole));
+        let names = &NameFilter::new(self.kernel.as_deref(), kernels(&tables).map(String::as_str));
+        let curves = tables.curves.iter().map(|curve| self.curve_reason(curve, names)).collect();
+        let transfers = tables.transfers.iter().map(|link| self.link_reason(&link.operation, names));
         let transfers = transfers.map(|reason| reason.filter(|_| !has_curves)).collect();
         leave_out(&mut tables, curves, transfers);
         if tables.curves.is_empty() && (has_curves || tables.transfers.is_empty()) {
@@ -126,45 +128,41 @@ impl Selection {
         Ok(tables)
     }
 
-    fn curve_reason(&self, curve: &ImportedCurve, is_whole: bool) -> Option<&'static str> {
+    fn curve_reason(&self, curve: &TableCurve, names: &NameFilter) -> Option<&'static str> {
         let own = &curve.model;
         let is_other_model = |model: &Model| !model.has_layer_of(own);
         let other_shape = self.shape.is_some_and(|shape| shape != (own.hidden, own.intermediate));
-        self.reason(&curve.kernel, is_whole, Some(curve.precision))
+        self.reason(&curve.kernel, names, Some(curve.precision))
             .or(other_shape.then_some("another shape than --shape"))
             .or(self.model.as_ref().is_some_and(is_other_model).then_some("another shape than --model"))
     }
 
-    fn link_reason(&self, operation: &TransferKey, is_whole: bool) -> Option<&'static str> {
+    fn link_reason(&self, operation: &TransferKey, names: &NameFilter) -> Option<&'static str> {
         let wanted = self.shape.map(|shape| shape.0).or(self.model.as_ref().map(|model| model.hidden));
-        let other_size = wanted.zip(operation.payload.hidden).is_some_and(|(wanted, own)| wanted != own);
-        self.reason(&operation.kernel, is_whole, operation.payload.precision)
+        let other_size = wanted.zip(operation.payload.hidden).is_some_and(|(wanted, timed)| wanted != timed);
+        self.reason(&operation.kernel, names, operation.payload.precision)
             .or(other_size.then_some("another hidden size than --shape or --model"))
     }
 
-    fn reason(&self, kernel: &str, is_whole: bool, precision: Option<Precision>) -> Option<&'static str> {
-        let matches = |wanted: &String| {
-            let (kernel, wanted) = (kernel.to_lowercase(), wanted.to_lowercase());
-            if is_whole { kernel == wanted } else { kernel.contains(&wanted) }
-        };
-        if self.precision.zip(precision).is_some_and(|(wanted, own)| wanted != own) {
+    fn reason(&self, kernel: &str, names: &NameFilter, precision: Option<Precision>) -> Option<&'static str> {
+        if self.precision.zip(precision).is_some_and(|(wanted, timed)| wanted != timed) {
             Some("another precision than --precision")
         } else {
-            (!self.kernel.iter().all(matches)).then_some("another kernel than --kernel")
+            (!names.matches(kernel)).then_some("another kernel than --kernel")
         }
     }
 }
 
-fn sources(tables: &ImportedTables) -> impl Iterator<Item = &Source> {
+fn sources(tables: &Tables) -> impl Iterator<Item = &Source> {
     tables.curves.iter().map(|curve| &curve.source).chain(tables.transfers.iter().map(|link| &link.operation.source))
 }
 
-fn kernels(tables: &ImportedTables) -> impl Iterator<Item = &String> {
+fn kernels(tables: &Tables) -> impl Iterator<Item = &String> {
     tables.curves.iter().map(|curve| &curve.kernel).chain(tables.transfers.iter().map(|link| &link.operation.kernel))
 }
 
 /// `curves[i]` is the reason to drop curve i, if any, and likewise `transfers`. Dropped rows are counted by reason.
-fn leave_out(tables: &mut ImportedTables, curves: Vec<Option<&str>>, transfers: Vec<Option<&str>>) {
+fn leave_out(tables: &mut Tables, curves: Vec<Option<&str>>, transfers: Vec<Option<&str>>) {
     let mut reasons = curves.into_iter().chain(transfers);
     let mut keeps = |rows| reasons.next().flatten().inspect(|reason| tables.left_out.add(reason, rows)).is_none();
     tables.curves.retain(|curve| keeps(curve.points.len()));
@@ -172,10 +170,10 @@ fn leave_out(tables: &mut ImportedTables, curves: Vec<Option<&str>>, transfers: 
 }
 
 /// The values that each filter can take, a line for each.
-fn choices(tables: &ImportedTables) -> String {
+fn choices(tables: &Tables) -> String {
     let payloads = || tables.transfers.iter().map(|link| link.operation.payload);
     let precisions = tables.curves.iter().map(|curve| curve.precision).chain(payloads().filter_map(|p| p.precision));
-    let layer = |ImportedCurve { model, .. }: &ImportedCurve| {
+    let layer = |TableCurve { model, .. }: &TableCurve| {
         format!("{} ({} of {})", model.expert_size(), model.top_k, model.experts)
     };
     let filters: [(_, BTreeSet<String>); 5] = [

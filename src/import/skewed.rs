@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use statrs::statistics::{Data, Median};
 
-use crate::record::imported::ImportedPoint;
+use crate::record::tables::TablePoint;
 
 /// Under skew, small batches leave experts idle, and rightly take less time.
 const FEWEST_TOKENS: f64 = 4096.0;
@@ -15,7 +15,7 @@ const FEWEST_PAIRS: usize = 3;
 /// Tiles and noise can favour a skewed row by this much.
 const MARGIN: f64 = 1.15;
 
-pub fn is_large(tokens: f64, point: &ImportedPoint) -> bool {
+pub fn is_large(tokens: f64, point: &TablePoint) -> bool {
     tokens >= FEWEST_TOKENS && point.rows_per_expert >= FEWEST_ROWS_PER_EXPERT
 }
 
@@ -27,8 +27,8 @@ pub struct SlowerThanSkewed {
 }
 
 impl SlowerThanSkewed {
-    pub fn of(balanced: &[ImportedPoint], skewed: &[ImportedPoint]) -> Self {
-        let place = |point: &ImportedPoint| [point.experts, point.rows_per_expert].map(f64::to_bits);
+    pub fn of(balanced: &[TablePoint], skewed: &[TablePoint]) -> Self {
+        let place = |point: &TablePoint| [point.experts, point.rows_per_expert].map(f64::to_bits);
         let mut slowest = BTreeMap::new();
         for point in skewed {
             let time = slowest.entry(place(point)).or_insert(point.time_us);
@@ -51,6 +51,6 @@ impl SlowerThanSkewed {
     }
 
     pub fn holds_at(&self, experts: f64) -> bool {
-        self.by_experts.iter().any(|(own, _)| *own == experts)
+        self.by_experts.iter().any(|(count, _)| *count == experts)
     }
 }

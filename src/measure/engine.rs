@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::failures::foregone;
 use super::group::Group;
 use super::heating::heat;
-use super::process::Setback;
+use super::process::WorkerError;
 use super::protocol::{Ceilings, Verify};
 use super::sampler::{Recording, launch_time, median, sample};
 use super::schedule::{Action, Schedule, Step};
@@ -53,7 +53,7 @@ impl Engine<'_> {
                     Action::Trial { case, .. } | Action::Heat { case, .. } | Action::Visit { case, .. } => case,
                     Action::Rest => {
                         let rested = supervisor.attempt(|group| group.rest(step.pace.settle));
-                        rested.map_err(|setback| setback.while_doing("resting"))?;
+                        rested.map_err(|error| error.while_doing("resting"))?;
                         continue;
                     }
                     Action::Review { heated, cases } if settling::is_unsettled(&self.journal.entries, heated) => {
@@ -70,8 +70,8 @@ impl Engine<'_> {
                 match supervisor.attempt(|group| carry_out(group, suite, (step, case), launch, at_s)) {
                     Ok(entry) => entry.into_iter().try_for_each(|entry| self.journal.append(entry))?,
                     // What is left changes with a failure, so it is planned again.
-                    Err(setback) => {
-                        faulted.extend(self.recover(supervisor, case, setback)?);
+                    Err(error) => {
+                        faulted.extend(self.recover(supervisor, case, error)?);
                         break;
                     }
                 }
@@ -103,7 +103,7 @@ impl Engine<'_> {
 
     pub fn measure_ceilings(&mut self, supervisor: &mut Supervisor, round: u32) -> Result<(), MeasureError> {
         let rates = supervisor.attempt(|group| group.ask(Ceilings {}, group.deadlines.step));
-        let rates = rates.map_err(|setback| setback.while_doing("measuring its ceilings"))?[0];
+        let rates = rates.map_err(|error| error.while_doing("measuring its ceilings"))?[0];
         Ok(rates.into_iter().try_for_each(|rates| self.journal.append(Entry::Ceilings { round, rates }))?)
     }
 
@@ -112,12 +112,12 @@ impl Engine<'_> {
         &mut self,
         supervisor: &mut Supervisor,
         case: &Case,
-        setback: Setback,
+        error: WorkerError,
     ) -> Result<Option<(String, String)>, MeasureError> {
         let (kernel, tile) = case.variant();
-        let (kind, detail) = match if case.is_collective() { setback } else { supervisor.confirm(setback) } {
-            Setback::Kernel(kind, detail) => (kind, detail),
-            Setback::Fatal(error) => return Err(error.into()),
+        let (kind, detail) = match if case.is_collective() { error } else { supervisor.confirm(error) } {
+            WorkerError::Kernel(kind, detail) => (kind, detail),
+            WorkerError::Fatal(error) => return Err(error.into()),
         };
         // Nothing may follow a traceback's last line.
         let is_after_case = case.is_collective() || detail.contains('\n');
@@ -171,7 +171,7 @@ fn carry_out(
     (Step { action, pace, .. }, case): (&Step, &Case),
     launch: Micros,
     at_s: f64,
-) -> Result<Option<Entry>, Setback> {
+) -> Result<Option<Entry>, WorkerError> {
     let (size, case) = (group.prepare(suite.workload(case))?, case.clone());
     Ok(match *action {
         _ if size.is_none() => Some(Entry::Skipped { case }),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::grid::Grid;
 use super::protocol::Workload;
 use super::sampler::Pace;
-use super::shortlist::HOPELESS_PASSES;
-use super::suite::{Slot, Suite, Turn};
+use super::shortlist::{HOPELESS_PASSES, Pruning};
+use super::suite::{CaseGroup, Suite, TileCandidates};
 use crate::record::case::{Case, GemmCase, GridPoint};
 use crate::record::point::{Series, TileChoice};
 use crate::spec::config::{Regime, Sweep};
@@ -37,14 +37,14 @@ impl Grid {
         (kernel, series, point): (&Kernel, Series, GridPoint),
         gemm: Gemm,
         can_run: &dyn Fn(&Case) -> bool,
-    ) -> Slot {
+    ) -> TileCandidates {
         let case =
             |tile: &Tile| Case::Gemm(GemmCase { gemm, point, kernel: kernel.name.clone(), tile: tile.name.clone() });
         let mut tiles = self.tiles_at(kernel, series.tiles, point, gemm);
         tiles.retain(|tile| can_run(&case(tile)));
-        let passes = |tile: &Tile| point.rows.div_ceil(tile.tokens);
-        let fewest_passes = tiles.iter().map(|tile| passes(tile)).min().unwrap_or(1);
-        tiles.into_iter().filter(|tile| passes(tile) <= HOPELESS_PASSES * fewest_passes).map(case).collect()
+        let offered = Vec::from_iter(tiles.iter().map(|tile| tile.tokens));
+        let pruning = Pruning { most_passes: HOPELESS_PASSES, drops_padding: false };
+        tiles.into_iter().filter(|tile| pruning.keeps(tile.tokens, point.rows, &offered)).map(case).collect()
     }
 }
 
@@ -62,8 +62,8 @@ impl Suite for Grid {
     }
 
     /// The kernels take their turn at a point together. The probes run in the first regime.
-    fn turns(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<Turn> {
-        let mut turns = BTreeMap::<_, Turn>::new();
+    fn case_groups(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<CaseGroup> {
+        let mut turns = BTreeMap::<_, CaseGroup>::new();
         for place in self.places().filter(|(_, series, _)| series.regime == regime) {
             for gemm in Gemm::BOTH {
                 turns.entry((gemm, place.2)).or_default().push(self.slot(place, gemm, can_run));

@@ -40,7 +40,7 @@ impl Grid {
         let mut grid = Self::new(setup)?;
         let Setup { kernels, config, device, .. } = &grid.setup;
         if config.jit
-            && kernels.iter().any(|kernel| kernel.role() == Role::Reference)
+            && kernels.iter().any(|kernel| kernel.role == Role::Reference)
             && let Some(Err(cause)) = cuda::compiler(device)
         {
             grid.warnings.push(format!(
@@ -54,8 +54,8 @@ impl Grid {
     pub fn new(mut setup: Setup) -> Result<Self, InputError> {
         let mut warnings = keep_what_can_run(&mut setup)?;
         let load = setup.config.layer_load();
-        if let Some(own) = load.as_ref().map(LayerLoad::experts).filter(|&own| own != setup.model.experts) {
-            return Err(InputError(format!("`load` has {own} experts, and the model is {}", setup.model)));
+        if let Some(loaded) = load.as_ref().map(LayerLoad::experts).filter(|&loaded| loaded != setup.model.experts) {
+            return Err(InputError(format!("`load` has {loaded} experts, and the model is {}", setup.model)));
         }
         if setup.kernels.is_empty() {
             return Ok(Self { points: Vec::new(), warnings, setup, routed: HashMap::new() });
@@ -168,12 +168,7 @@ impl Grid {
 
     /// Takes points from the smallest up, while their shared buffers fit.
     fn drop_what_does_not_fit(&mut self) -> Result<(), InputError> {
-        let device = &self.setup.device;
-        // Some memory is left for the driver, or for whatever else the host runs.
-        let of_total = device.memory_bytes.0 as f64 * if device.gpu.is_some() { 0.9 } else { 0.5 };
-        // Kernels, graphs and cuBLASLt's workspace are allocated later.
-        let of_free = self.setup.free_memory_bytes.map_or(f64::INFINITY, |free| 0.95 * free.0 as f64);
-        let budget = Bytes(of_total.min(of_free) as u64);
+        let budget = super::memory::budget(&self.setup);
         let fits = |points: &[GridPoint]| {
             let workspace = self.workspace_for(points);
             // Tile coordinates are 32-bit, though the addresses made from them are not.

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::bootstrap::Bootstrap;
 use super::deadline::{Deadline, Deadlines};
 use super::interrupt;
-use super::process::{Setback, Worker};
+use super::process::{Worker, WorkerError};
 use super::protocol::{Call, Prepare, ReadSensors, Record, Replay, Rest, Verify, Workload};
 use super::sampler::Recording;
 use crate::device::{Batch, DeviceError, Replays};
@@ -86,13 +86,13 @@ impl Group {
     }
 
     /// An adapter's replies are input, and some would stall the sampler.
-    fn require(&self, is_sound: bool, rule: &str) -> Result<(), Setback> {
-        let broken = || Setback::Kernel(FailureKind::Fault, format!("its reply breaks the protocol: {rule}"));
+    fn require(&self, is_sound: bool, rule: &str) -> Result<(), WorkerError> {
+        let broken = || WorkerError::Kernel(FailureKind::Fault, format!("its reply breaks the protocol: {rule}"));
         if is_sound || !self.is_adapter { Ok(()) } else { Err(broken()) }
     }
 
     /// Every rank's reply, in order.
-    pub fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<Vec<C::Reply>, Setback> {
+    pub fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<Vec<C::Reply>, WorkerError> {
         self.ask_each(|_, _| call.clone(), limit)
     }
 
@@ -101,7 +101,7 @@ impl Group {
         &mut self,
         call: impl Fn(u32, u32) -> C,
         limit: Duration,
-    ) -> Result<Vec<C::Reply>, Setback> {
+    ) -> Result<Vec<C::Reply>, WorkerError> {
         self.workers.iter_mut().zip(&self.ranks.own).for_each(|(worker, &(rank, gpu))| worker.send(call(rank, gpu)));
         let own = self.collect::<C>(limit);
         // A rank that failed tells the others why, but does not wait long for them.
@@ -112,9 +112,9 @@ impl Group {
     }
 
     /// Watches all workers at once, so that a death is seen while the others still wait for the dead.
-    fn collect<C: Call>(&mut self, limit: Duration) -> Result<Vec<C::Reply>, Setback> {
+    fn collect<C: Call>(&mut self, limit: Duration) -> Result<Vec<C::Reply>, WorkerError> {
         let (mut deadline, is_alone) = (Deadline::after(limit), self.ranks.count == 1);
-        let blame = |rank: String, setback: Setback| if is_alone { setback } else { setback.on_rank(&rank) };
+        let blame = |rank: String, error: WorkerError| if is_alone { error } else { error.on_rank(&rank) };
         let mut replies: Vec<_> = self.workers.iter().map(|_| None).collect();
         loop {
             let mut silent = Vec::new();
@@ -122,7 +122,7 @@ impl Group {
             for ((worker, (rank, _)), reply) in waiting.filter(|(_, reply)| reply.is_none()) {
                 // A lone worker is left in peace, since on the CPU device a poll would take time from its threads.
                 let wait = if is_alone { deadline.left() } else { POLL };
-                *reply = worker.receive::<C>(wait).transpose().map_err(|setback| blame(rank.to_string(), setback))?;
+                *reply = worker.receive::<C>(wait).transpose().map_err(|error| blame(rank.to_string(), error))?;
                 silent.extend(reply.is_none().then(|| rank.to_string()));
             }
             if silent.is_empty() {
@@ -130,7 +130,7 @@ impl Group {
             } else if let (true, [worker]) = (is_alone, &mut self.workers[..]) {
                 return Err(worker.hang(limit));
             } else if deadline.left().is_zero() {
-                return Err(blame(silent.join(", "), Setback::hang(limit)));
+                return Err(blame(silent.join(", "), WorkerError::hang(limit)));
             }
         }
     }
@@ -144,7 +144,7 @@ impl Group {
     }
 
     /// `None` if no rank can run it.
-    pub fn prepare(&mut self, workload: Workload) -> Result<Option<Size>, Setback> {
+    pub fn prepare(&mut self, workload: Workload) -> Result<Option<Size>, WorkerError> {
         let sizes = self.ask(Prepare { workload }, self.connecting_limit())?;
         let is_layer = |size: &Size| matches!(size, Size::Layer { weight_copies: 1.., .. });
         self.require(
@@ -154,23 +154,25 @@ impl Group {
         Ok(Size::of_group(&Vec::from_iter(sizes.into_iter().flatten())))
     }
 
-    pub fn verify(&mut self, how: Verify) -> Result<(), Setback> {
+    pub fn verify(&mut self, how: Verify) -> Result<(), WorkerError> {
         let verdicts = self.ask(how, self.connecting_limit())?;
         match verdicts.into_iter().enumerate().find_map(|(rank, wrong)| Some((rank, wrong?))) {
             None => Ok(()),
-            Some((_, wrong)) if self.ranks.count == 1 => Err(Setback::Kernel(FailureKind::WrongOutput, wrong)),
-            Some((rank, wrong)) => Err(Setback::Kernel(FailureKind::WrongOutput, format!("on rank {rank}, {wrong}"))),
+            Some((_, wrong)) if self.ranks.count == 1 => Err(WorkerError::Kernel(FailureKind::WrongOutput, wrong)),
+            Some((rank, wrong)) => {
+                Err(WorkerError::Kernel(FailureKind::WrongOutput, format!("on rank {rank}, {wrong}")))
+            }
         }
     }
 }
 
 impl Recording for Group {
-    fn record(&mut self, launches: u32) -> Result<u32, Setback> {
+    fn record(&mut self, launches: u32) -> Result<u32, WorkerError> {
         let recorded = self.ask(Record { launches }, self.deadlines.step)?[0];
         self.require(recorded >= launches, "`Record` must give at least the launches asked for").map(|()| recorded)
     }
 
-    fn replay(&mut self, Replays { samples, ahead }: Replays) -> Result<Batch, Setback> {
+    fn replay(&mut self, Replays { samples, ahead }: Replays) -> Result<Batch, WorkerError> {
         let batches = self.ask(Replay { samples, ahead }, self.deadlines.step)?;
         let batch = batches.into_iter().filter(|batch| !batch.times.is_empty()).reduce(slowest).unwrap_or_default();
         // Nothing can be timed in less than a nanosecond.
@@ -181,7 +183,7 @@ impl Recording for Group {
         Ok(Batch { clock: batch.clock.or(sensors.nvml_clock_mhz), sensors, ..batch })
     }
 
-    fn rest(&mut self, time: Micros) -> Result<(), Setback> {
+    fn rest(&mut self, time: Micros) -> Result<(), WorkerError> {
         if self.is_adapter {
             return Ok(interrupt::sleep(time.duration())?);
         }

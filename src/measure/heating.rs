@@ -2,7 +2,7 @@
 
 use statrs::statistics::{Data, Median, Statistics};
 
-use super::process::Setback;
+use super::process::WorkerError;
 use super::sampler::{Pace, Recording};
 use crate::record::point::Heating;
 use crate::spec::units::{Mhz, Micros};
@@ -24,7 +24,12 @@ type ClockReading = (Micros, f64);
 
 /// Holds the load for `pace.settle`, and then until the SM clock is steady. `None` where there is no clock to wait for:
 /// the device tells none, or the load is not `is_heavy` and no cap holds the clock down.
-pub fn heat(case: &mut dyn Recording, launch: Micros, pace: Pace, is_heavy: bool) -> Result<Option<Heating>, Setback> {
+pub fn heat(
+    case: &mut dyn Recording,
+    launch: Micros,
+    pace: Pace,
+    is_heavy: bool,
+) -> Result<Option<Heating>, WorkerError> {
     let (_, mut batch) = pace.start(case, launch)?;
     let (mut held, mut readings) = (Micros(0.0), Vec::new());
     loop {

@@ -62,7 +62,7 @@ pub fn sleep(time: Duration) -> Result<(), DeviceError> {
 
 /// Returns `outcome`, unless a signal was received. Its error is then told, and the process ends by that signal, so
 /// that a shell script around it stops too.
-pub fn obeying<T, E>(outcome: Result<T, E>, tell: impl Fn(&E)) -> Result<T, E> {
+pub fn reraise_signal<T, E>(outcome: Result<T, E>, tell: impl Fn(&E)) -> Result<T, E> {
     if let Some(signal) = received() {
         _ = outcome.as_ref().inspect_err(|error| tell(error));
         _ = low_level::emulate_default_handler(signal);

@@ -45,7 +45,7 @@ impl KernelQuery<'_> {
         let mut choice =
             KernelChoice { gemms: offered.iter().filter(is_chosen).cloned().collect(), ..Default::default() };
         let is_known =
-            |name: &String| is_fused(name) || choice.gemms.iter().any(|own| name.eq_ignore_ascii_case(&own.name));
+            |name: &String| is_fused(name) || choice.gemms.iter().any(|gemm| name.eq_ignore_ascii_case(&gemm.name));
         let is_sound = if names.is_empty() { !choice.gemms.is_empty() } else { names.iter().all(is_known) };
         let Some(precision) = precision.filter(|_| is_sound) else { return Err(self.unknown(&offered).into()) };
         if names.is_empty() {
@@ -80,7 +80,7 @@ impl KernelQuery<'_> {
             "to time the checkpoint as it is served, pass that kernel with --adapter".to_owned(),
             format!("to time its shape in another precision, which has another r*, pass --precision {available}"),
         ];
-        let absent = precision.map(|own| select::absent_kernels(self.device, Some(own), self.sweep.jit));
+        let absent = precision.map(|asked| select::absent_kernels(self.device, Some(asked), self.sweep.jit));
         let lines = Vec::from_iter(fixes.into_iter().chain(absent.into_iter().flatten())).join("\n  ");
         Err(InputError(format!(
             "{format}, and on {} {kernels} can time only {available}:\n  {lines}",
@@ -100,9 +100,8 @@ impl KernelQuery<'_> {
                 Ok(kernel) => choice.layers.push(kernel),
                 Err(cause) if is_fused(name) && !self.names.is_empty() => return Err(InputError(cause)),
                 // A GEMM's absence has its own note.
-                Err(cause) => {
-                    causes.extend((is_fused(name) || choice.gemms.iter().any(|own| own.name == name)).then_some(cause))
-                }
+                Err(cause) => causes
+                    .extend((is_fused(name) || choice.gemms.iter().any(|gemm| gemm.name == name)).then_some(cause)),
             }
         }
         if !self.sweep.scope.contains(&SweepScope::Gemm) {

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::grid::Grid;
-use super::layers::built_in::BuiltInLayers;
 use super::layers::suite::LayerSuite;
 use super::links::suite::LinkSuite;
 use super::points::Visits;
@@ -67,8 +66,7 @@ pub fn measurement(grid: &Grid, journal: &Journal, notes: Notes, duration_s: f64
             _ => {}
         }
     }
-    measurement.warnings.extend(BuiltInLayers::played(&grid.setup).warnings());
-    measurement.warnings.extend(LayerSuite::of_adapters(&grid.setup).iter().filter_map(LayerSuite::dropped));
+    measurement.warnings.extend(LayerSuite::of_device(&grid.setup).iter().flat_map(LayerSuite::warnings));
     measurement.warnings.extend(unsettled(&measurement.settling));
     measurement
 }
@@ -99,11 +97,10 @@ pub fn replay(folder: &Path) -> Result<(Measurement, Journal), MeasureError> {
         .map(|ranks| LinkSuite::new(&grid.setup, ranks.ranks.len() as u32, grid.setup.usable_memory()).on(ranks));
     let steps_left = |suite: &dyn Suite| Schedule::new(suite, entries).remaining().iter().flatten().count();
     let peers = journal.topology().zip(links.as_ref()).map(|(ranks, links)| {
-        BuiltInLayers::on_peers(&grid.setup, ranks.reach(), grid.setup.usable_memory(), links.arena())
+        LayerSuite::on_peers(&grid.setup, ranks.reach(), grid.setup.usable_memory(), links.arena())
     });
-    let built_in = peers.into_iter().chain([BuiltInLayers::played(&grid.setup)]).map(|suite| suite.steps_left(entries));
     let layer_steps: usize =
-        LayerSuite::of_adapters(&grid.setup).iter().map(|suite| steps_left(suite)).chain(built_in).sum();
+        LayerSuite::of_device(&grid.setup).iter().chain(&peers).map(|suite| suite.steps_left(entries)).sum();
     let steps = steps_left(&grid) + layer_steps + links.map_or(0, |links| steps_left(&links));
     if steps > 0 {
         notes.stop(format!("the journal ends {steps} step(s) before the run would have"));

@@ -19,6 +19,7 @@ mod kernel_choice;
 mod layers;
 mod links;
 pub mod measurement;
+mod memory;
 mod one_device;
 mod points;
 mod preview;

@@ -4,7 +4,6 @@ use super::deadline::Deadlines;
 use super::engine::Engine;
 use super::extent::rotated_copies;
 use super::grid::Grid;
-use super::layers::built_in::BuiltInLayers;
 use super::layers::suite::LayerSuite;
 use super::query::Query;
 use super::schedule::Schedule;
@@ -24,12 +23,12 @@ use crate::spec::workload::{WeightPool, Workspace};
 pub fn measure(engine: &mut Engine, grid: &Grid, id: DeviceId) -> Result<(), MeasureError> {
     layers::sweep::record_failed_starts(engine, &grid.setup)?;
     let is_done = |suite: &dyn Suite| Schedule::new(suite, &engine.journal.entries).remaining().is_empty();
-    let layers = BuiltInLayers::played(&grid.setup);
-    let are_layers_done = layers.steps_left(&engine.journal.entries) == 0;
-    if is_done(grid) && are_layers_done && LayerSuite::of_adapters(&grid.setup).iter().all(|suite| is_done(suite)) {
+    let layers = LayerSuite::of_device(&grid.setup);
+    if is_done(grid) && layers.iter().all(|suite| suite.steps_left(&engine.journal.entries) == 0) {
         return Ok(());
     }
-    engine.compile(grid.compile_jobs()?.into_iter().chain(layers.jobs).collect())?;
+    engine
+        .compile(grid.compile_jobs()?.into_iter().chain(layers.into_iter().flat_map(|suite| suite.jobs)).collect())?;
     let deadlines = Deadlines::from(&grid.setup.config);
     // It lives to the end, which keeps a GPU without persistence mode from restarting between the two looks.
     let mut query = Query::new(deadlines);

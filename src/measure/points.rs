@@ -102,8 +102,8 @@ impl<'a> Visits<'a> {
             else {
                 return None;
             };
-            let (rounds_us, rounds) = (round_times(visits), rounds(visits));
-            Some(LinkPoint { case, volume, copies_per_token, time_us: median(&rounds_us), rounds_us, rounds })
+            let time_us = median(&round_times(visits));
+            Some(LinkPoint { case, volume, copies_per_token, time_us, rounds: rounds(visits) })
         };
         self.by_case.values().filter_map(point).collect()
     }
@@ -166,21 +166,19 @@ fn busy_share<'a>(rounds: impl IntoIterator<Item = &'a Round>) -> Option<f64> {
 
 /// The links of a schema 1 journal have no timer ratio, and so no rounds.
 fn rounds(visits: &[&Visit]) -> Vec<Round> {
-    let round = |Visit { at_s, samples, .. }: &Visit| {
-        Some(Round {
-            at_s: *at_s,
-            time_us: median(&samples.times_us),
-            first_sample_us: samples.times_us.first().copied(),
-            samples: samples.times_us.len(),
-            throttled_samples: samples.throttled.len(),
-            launches_per_sample: samples.launches_per_sample,
-            timer_ratio: samples.timer_ratio?,
-            busy_share: samples.busy_share,
-            clock_mhz: samples.clock_mhz,
-            sensors: samples.sensors.clone(),
-        })
+    let round = |Visit { at_s, samples, .. }: &Visit| Round {
+        at_s: *at_s,
+        time_us: median(&samples.times_us),
+        first_sample_us: samples.times_us.first().copied(),
+        samples: samples.times_us.len(),
+        throttled_samples: samples.throttled.len(),
+        launches_per_sample: samples.launches_per_sample,
+        timer_ratio: samples.timer_ratio,
+        busy_share: samples.busy_share,
+        clock_mhz: samples.clock_mhz,
+        sensors: samples.sensors.clone(),
     };
-    visits.iter().copied().filter_map(round).collect()
+    visits.iter().copied().map(round).collect()
 }
 
 fn histogram<'a>(times: impl Iterator<Item = &'a Micros>) -> Vec<(u64, u64)> {

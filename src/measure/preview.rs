@@ -1,7 +1,6 @@
 //! Foretells a sweep without running it.
 
 use super::grid::Grid;
-use super::layers::built_in::BuiltInLayers;
 use super::layers::suite::LayerSuite;
 use super::links::suite::LinkSuite;
 use super::schedule::Schedule;
@@ -28,13 +27,12 @@ pub fn forecast(grid: &Grid, ranks: Option<u32>) -> Preview {
     };
     let suite = ranks.map(|ranks| LinkSuite::new(&grid.setup, ranks, grid.setup.usable_memory()));
     let dropped_exchanges = suite.as_ref().and_then(LinkSuite::dropped);
-    let (memory, layers) = (grid.setup.usable_memory(), LayerSuite::of_adapters(&grid.setup));
-    let peers = ranks
-        .zip(suite.as_ref())
-        .map(|(ranks, links)| BuiltInLayers::on_peers(&grid.setup, ranks, memory, links.arena()));
-    let built_in = Vec::from_iter([BuiltInLayers::played(&grid.setup)].into_iter().chain(peers));
+    let memory = grid.setup.usable_memory();
+    let peers =
+        ranks.zip(suite.as_ref()).map(|(ranks, links)| LayerSuite::on_peers(&grid.setup, ranks, memory, links.arena()));
+    let layers = Vec::from_iter(LayerSuite::of_device(&grid.setup).into_iter().chain(peers));
     let mut jobs = grid.compile_jobs().unwrap_or_default();
-    jobs.extend(built_in.iter().flat_map(|suite| suite.jobs.clone()));
+    jobs.extend(layers.iter().flat_map(|suite| suite.jobs.clone()));
     let kernels = jobs.len();
     let time = |suite: &dyn Suite| Schedule::new(suite, &[]).time_left().duration().as_secs_f64();
     Preview {
@@ -48,22 +46,20 @@ pub fn forecast(grid: &Grid, ranks: Option<u32>) -> Preview {
             .collect(),
         uneven_points: grid.points.iter().filter(|point| point.routing != Routing::Even).count(),
         points: grid.points.iter().filter(|point| point.routing == Routing::Even).map(planned).collect(),
-        memory_bytes: built_in
+        memory_bytes: layers
             .iter()
             .map(|suite| Bytes(suite.memory_bytes))
             .chain([grid.workspace().bytes()])
             .max()
             .unwrap_or_default(),
-        layers: built_in
+        layers: layers
             .iter()
-            .flat_map(BuiltInLayers::points)
+            .flat_map(LayerSuite::points)
             .map(|case| LayerCase { tile: None, ..case.clone() })
-            .chain(layers.iter().flat_map(|suite| suite.cases(grid.setup.regimes()[0])))
             .collect(),
         expected_s: if grid.setup.device.gpu.is_some() { GPU_START_S } else { 0.0 }
             + time(grid)
-            + built_in.iter().map(|suite| suite.expected_time().duration().as_secs_f64()).sum::<f64>()
-            + layers.iter().map(|suite| time(suite)).sum::<f64>(),
+            + layers.iter().map(|suite| suite.expected_time().duration().as_secs_f64()).sum::<f64>(),
         compiles: (kernels > 0).then(|| PlannedCompiles { kernels, expected_s: expected_time(kernels).as_secs_f64() }),
         links: suite.map(links).filter(|links| !links.tokens.is_empty()),
         warnings: grid
@@ -71,8 +67,7 @@ pub fn forecast(grid: &Grid, ranks: Option<u32>) -> Preview {
             .iter()
             .cloned()
             .chain(dropped_exchanges)
-            .chain(built_in.iter().flat_map(BuiltInLayers::warnings))
-            .chain(layers.iter().filter_map(LayerSuite::dropped))
+            .chain(layers.iter().flat_map(LayerSuite::warnings))
             .collect(),
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use tempfile::TempDir;
 
-use super::adapter::chatter::Chatter;
+use super::adapter::log::AdapterLog;
 use super::deadline::Deadline;
 use super::interrupt;
 use super::protocol::{Call, Hello, REPLY_MARK, Request, SUPERVISOR_VARIABLE, VERSION, WORKER_COMMAND, parse_reply};
@@ -30,14 +30,14 @@ const GRAPH_MIXING: &str = "NCCL_GRAPH_MIXING_SUPPORT";
 
 /// Why a request was not carried out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Setback {
+pub enum WorkerError {
     /// The kernel is to blame, and others may work.
     Kernel(FailureKind, String),
     /// The run cannot go on.
     Fatal(DeviceError),
 }
 
-impl Setback {
+impl WorkerError {
     pub fn hang(limit: Duration) -> Self {
         Self::Kernel(FailureKind::Hang, format!("no answer within {:.0} s", limit.as_secs_f64()))
     }
@@ -72,17 +72,17 @@ impl Setback {
     }
 }
 
-impl From<DeviceError> for Setback {
+impl From<DeviceError> for WorkerError {
     fn from(error: DeviceError) -> Self {
         Self::Fatal(error)
     }
 }
 
-impl From<Setback> for DeviceError {
-    fn from(setback: Setback) -> Self {
-        match setback {
-            Setback::Kernel(_, detail) => Self::Fault(detail),
-            Setback::Fatal(error) => error,
+impl From<WorkerError> for DeviceError {
+    fn from(error: WorkerError) -> Self {
+        match error {
+            WorkerError::Kernel(_, detail) => Self::Fault(detail),
+            WorkerError::Fatal(error) => error,
         }
     }
 }
@@ -105,7 +105,7 @@ pub struct Worker {
     /// The last thing that it printed during this request, such as a kernel's failed assertion.
     last_words: Option<String>,
     /// For an adapter: what it prints, and the folder of its Python package.
-    adapter: Option<(Chatter, Option<TempDir>)>,
+    adapter: Option<(AdapterLog, Option<TempDir>)>,
 }
 
 impl Worker {
@@ -124,8 +124,8 @@ impl Worker {
         let mut process = piped.spawn()?;
         let outputs = process.stdout.take().zip(process.stderr.take());
         let (requests, outputs) = process.stdin.take().zip(outputs).expect("all were piped");
-        let (chatter, lines) = Chatter::listen(name, outputs, REPLY_MARK);
-        Ok(Self { process, is_reaped: false, requests, lines, last_words: None, adapter: Some((chatter, package)) })
+        let (log, lines) = AdapterLog::listen(name, outputs, REPLY_MARK);
+        Ok(Self { process, is_reaped: false, requests, lines, last_words: None, adapter: Some((log, package)) })
     }
 
     fn of_command(command: &mut Command, limit: Duration) -> Result<Self, DeviceError> {
@@ -142,7 +142,7 @@ impl Worker {
         let (requests, output) = process.stdin.take().zip(process.stdout.take()).expect("both were piped");
         let mut worker =
             Self { process, is_reaped: false, requests, lines: lines_of(output), last_words: None, adapter: None };
-        match worker.ask(Hello {}, limit).map_err(|setback| setback.while_doing("starting"))? {
+        match worker.ask(Hello {}, limit).map_err(|error| error.while_doing("starting"))? {
             VERSION => Ok(worker),
             other => Err(DeviceError::Unusable(format!(
                 "the worker {program} speaks protocol {other}, and this rstar {VERSION}; use one release for both"
@@ -150,18 +150,18 @@ impl Worker {
         }
     }
 
-    pub fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<C::Reply, Setback> {
+    pub fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<C::Reply, WorkerError> {
         self.send(call);
         self.receive::<C>(limit).unwrap_or_else(|| Err(self.hang(limit)))
     }
 
     /// An adapter is asked where it is, and ended.
-    pub fn hang(&mut self, limit: Duration) -> Setback {
-        let Some((chatter, _)) = &self.adapter else { return Setback::hang(limit) };
+    pub fn hang(&mut self, limit: Duration) -> WorkerError {
+        let Some((log, _)) = &self.adapter else { return WorkerError::hang(limit) };
         _ = kill_process(Pid::from_child(&self.process), Signal::USR1);
-        chatter.wait_for_end(TIME_FOR_TRACEBACK);
+        log.wait_for_end(TIME_FOR_TRACEBACK);
         let cause = format!("no answer within {:.0} s (if it only compiles, raise `deadline_s`)", limit.as_secs_f64());
-        Setback::Kernel(FailureKind::Hang, self.with_last_words(cause))
+        WorkerError::Kernel(FailureKind::Hang, self.with_last_words(cause))
     }
 
     /// This ends an adapter, since only then has all that it printed arrived.
@@ -170,7 +170,7 @@ impl Worker {
             self.stop();
         }
         match (&self.adapter, self.last_words.take()) {
-            (Some((chatter, _)), _) => chatter.after(&cause),
+            (Some((log, _)), _) => log.after(&cause),
             (None, Some(words)) => format!("{cause}, after printing `{words}`"),
             (None, None) => cause,
         }
@@ -179,19 +179,19 @@ impl Worker {
     /// A failure shows as a missing reply.
     pub fn send(&mut self, call: impl Call) {
         self.last_words = None;
-        self.adapter.iter().for_each(|(chatter, _)| chatter.forget());
+        self.adapter.iter().for_each(|(log, _)| log.forget());
         _ = serde_json::to_string::<Request>(&call.into())
             .map(|line| self.requests.write_all((line + "\n").as_bytes()));
     }
 
     /// `None` if no reply has come within `limit`.
-    pub fn receive<C: Call>(&mut self, limit: Duration) -> Option<Result<C::Reply, Setback>> {
+    pub fn receive<C: Call>(&mut self, limit: Duration) -> Option<Result<C::Reply, WorkerError>> {
         let mut deadline = Deadline::after(limit);
         loop {
             let line = self.lines.recv_timeout(deadline.left().min(interrupt::LATENCY));
             // Ctrl-C also ends the worker, which is then no fault of its own.
             if let Err(interrupted) = interrupt::check() {
-                return Some(Err(Setback::Fatal(interrupted)));
+                return Some(Err(WorkerError::Fatal(interrupted)));
             }
             match line {
                 Ok(line) => match parse_reply::<C>(&line) {
@@ -200,10 +200,10 @@ impl Worker {
                     Some(Ok(Err(DeviceError::Fault(detail) | DeviceError::Interrupted(detail))))
                         if self.adapter.is_some() =>
                     {
-                        return Some(Err(Setback::Kernel(FailureKind::Fault, detail)));
+                        return Some(Err(WorkerError::Kernel(FailureKind::Fault, detail)));
                     }
                     Some(Ok(Err(DeviceError::Fault(detail)))) => return Some(Err(self.fault(detail))),
-                    Some(Ok(Err(unusable))) => return Some(Err(Setback::Fatal(unusable))),
+                    Some(Ok(Err(unusable))) => return Some(Err(WorkerError::Fatal(unusable))),
                     Some(Err(error)) => {
                         return Some(Err(self.fault(format!("the worker's reply is garbled: {error}"))));
                     }
@@ -222,11 +222,11 @@ impl Worker {
         }
     }
 
-    fn fault(&mut self, detail: String) -> Setback {
-        Setback::Kernel(FailureKind::Fault, self.with_last_words(detail))
+    fn fault(&mut self, detail: String) -> WorkerError {
+        WorkerError::Kernel(FailureKind::Fault, self.with_last_words(detail))
     }
 
-    fn death(&mut self) -> Setback {
+    fn death(&mut self) -> WorkerError {
         match self.stop() {
             Some(status) if self.adapter.is_some() => {
                 let suspect =
@@ -236,7 +236,7 @@ impl Worker {
             // No kernel raises these, so none loses its points for them.
             Some(status) if matches!(status.signal(), Some(SIGHUP | SIGINT | SIGKILL | SIGTERM)) => {
                 let suspect = "something else ended it, such as a scheduler or the out-of-memory killer";
-                Setback::Fatal(DeviceError::Fault(format!("the worker died ({status}): {suspect}")))
+                WorkerError::Fatal(DeviceError::Fault(format!("the worker died ({status}): {suspect}")))
             }
             Some(status) => self.fault(format!("the worker died ({status})")),
             None => self.fault("the worker is stuck in the kernel".into()),

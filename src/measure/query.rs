@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::deadline::Deadlines;
-use super::process::{Setback, Worker};
+use super::process::{Worker, WorkerError};
 use super::protocol::{Call, CountGpus, Describe, FreeMemory, NcclVersion, ReadNvml};
 use crate::device::DeviceError;
 use crate::device::cuda::nvml::Readings;
@@ -49,7 +49,7 @@ impl Query {
     }
 
     pub fn nccl_version(&mut self) -> Result<String, DeviceError> {
-        self.ask(NcclVersion {}, self.deadlines.step).map_err(|setback| setback.while_doing("loading NCCL"))
+        self.ask(NcclVersion {}, self.deadlines.step).map_err(|error| error.while_doing("loading NCCL"))
     }
 
     /// Whatever becomes of NVML, the answer is readings, with the cause among their refusals.
@@ -58,18 +58,20 @@ impl Query {
             Some(known) => known,
             None => match self.ask(ReadNvml { uuid: uuid.into() }, self.deadlines.step) {
                 Ok(readings) => return Ok(readings),
-                Err(Setback::Kernel(kind, detail)) => NVML_BREAKDOWN.get_or_init(|| format!("NVML {kind}: {detail}")),
-                Err(Setback::Fatal(error)) => return Err(error),
+                Err(WorkerError::Kernel(kind, detail)) => {
+                    NVML_BREAKDOWN.get_or_init(|| format!("NVML {kind}: {detail}"))
+                }
+                Err(WorkerError::Fatal(error)) => return Err(error),
             },
         };
         Ok(Readings { refusals: vec![breakdown.clone()], ..Readings::default() })
     }
 
     fn ask_driver<C: Call>(&mut self, call: C) -> Result<C::Reply, DeviceError> {
-        self.ask(call, self.deadlines.start()).map_err(|setback| setback.while_doing("starting"))
+        self.ask(call, self.deadlines.start()).map_err(|error| error.while_doing("starting"))
     }
 
-    fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<C::Reply, Setback> {
+    fn ask<C: Call>(&mut self, call: C, limit: Duration) -> Result<C::Reply, WorkerError> {
         let mut worker = self.worker.take().map_or_else(|| Worker::spawn(self.deadlines.start()), Ok)?;
         worker.ask(call, limit).inspect(|_| self.worker = Some(worker))
     }

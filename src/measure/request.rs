@@ -99,7 +99,6 @@ impl RunRequest {
             precision: precisions.min().unwrap_or(Precision::Bf16),
             kernels,
             layer_kernels: layers,
-            pads_each_kernel: true,
             device,
             free_memory_bytes: None,
             model: self.model.clone(),

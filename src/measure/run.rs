@@ -11,7 +11,6 @@ use super::engine::Engine;
 use super::grid::Grid;
 use super::group::Ranks;
 use super::job::Job;
-use super::layers::built_in::BuiltInLayers;
 use super::layers::suite::LayerSuite;
 use super::links::suite::group_sizes;
 use super::measurement::measurement;
@@ -152,12 +151,10 @@ fn sweep(
     measure: impl FnOnce(&mut Engine) -> Result<(), MeasureError>,
 ) -> Result<DeviceRun, MeasureError> {
     let mut journal = if resume { Journal::resume(folder, &grid.setup) } else { Journal::create(folder, &grid.setup) }?;
-    let (mut notes, layers) = (Notes::default(), LayerSuite::of_adapters(&grid.setup));
+    let (mut notes, layers) = (Notes::default(), LayerSuite::of_device(&grid.setup));
     progress.tell(&format!(
         "Sweeping {} points on {id}, {}, into {}",
-        grid.points.len()
-            + BuiltInLayers::played(&grid.setup).points().count()
-            + layers.iter().map(|suite| suite.cases(grid.setup.regimes()[0]).len()).sum::<usize>(),
+        grid.points.len() + layers.iter().flat_map(LayerSuite::points).count(),
         grid.setup.device,
         folder.display()
     ));

@@ -2,7 +2,7 @@
 
 use statrs::statistics::{Data, Median, OrderStatistics};
 
-use super::process::Setback;
+use super::process::WorkerError;
 use crate::device::{Batch, Replays};
 use crate::record::entry::Samples;
 use crate::record::result::FailureKind;
@@ -21,10 +21,10 @@ const AHEAD: Micros = Micros(4_000.0);
 /// A prepared case on its ranks.
 pub trait Recording {
     /// Makes one sample out of at least `launches` launches, and returns how many it took.
-    fn record(&mut self, launches: u32) -> Result<u32, Setback>;
-    fn replay(&mut self, replays: Replays) -> Result<Batch, Setback>;
+    fn record(&mut self, launches: u32) -> Result<u32, WorkerError>;
+    fn replay(&mut self, replays: Replays) -> Result<Batch, WorkerError>;
     /// Leaves the device idle for `time`.
-    fn rest(&mut self, time: Micros) -> Result<(), Setback>;
+    fn rest(&mut self, time: Micros) -> Result<(), WorkerError>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,7 @@ impl Pace {
 
     /// Records a sample of `case` and runs it once. Returns the launches in it, and that batch.
     /// `launch` is a guess at one launch.
-    pub fn start(self, case: &mut dyn Recording, launch: Micros) -> Result<(u32, Batch), Setback> {
+    pub fn start(self, case: &mut dyn Recording, launch: Micros) -> Result<(u32, Batch), WorkerError> {
         let launches = case.record(count(self.sample, launch))?;
         Ok((launches, case.replay(self.batch(Micros(0.0), launch * f64::from(launches)))?))
     }
@@ -83,7 +83,7 @@ pub fn median(times: &[Micros]) -> Micros {
 }
 
 /// A first figure for one launch, by which samples are sized.
-pub fn launch_time(case: &mut dyn Recording, sample: Micros) -> Result<Micros, Setback> {
+pub fn launch_time(case: &mut dyn Recording, sample: Micros) -> Result<Micros, WorkerError> {
     let mut launches = case.record(1)?;
     // The first replay also warms the instruction and activation caches.
     let mut time = *case.replay(Replays { samples: 2, ahead: 0 })?.times.last().unwrap_or(&sample);
@@ -95,7 +95,7 @@ pub fn launch_time(case: &mut dyn Recording, sample: Micros) -> Result<Micros, S
 }
 
 /// `launch` is a guess at one launch, which sizes the sample.
-pub fn sample(case: &mut dyn Recording, launch: Micros, pace: Pace) -> Result<Samples, Setback> {
+pub fn sample(case: &mut dyn Recording, launch: Micros, pace: Pace) -> Result<Samples, WorkerError> {
     let (launches, first) = pace.start(case, launch)?;
     // Batches are sized by the host's clock, so that a wrong device timer cannot stretch the run.
     let replay = first.host_time;
@@ -134,10 +134,13 @@ fn is_stable(times: &[Micros]) -> bool {
     times.len() >= FEWEST_FOR_STABILITY && half_width <= STABLE * data.median()
 }
 
-fn summarise(batches: &[Batch], launches: u32) -> Result<Samples, Setback> {
+fn summarise(batches: &[Batch], launches: u32) -> Result<Samples, WorkerError> {
     let labelled = || batches.iter().flat_map(|batch| batch.times.iter().map(move |&time| (time, &batch.sensors)));
     if labelled().any(|(time, _)| !time.0.is_normal() || time.0 < 0.0) {
-        return Err(Setback::Kernel(FailureKind::Fault, "the device's timer did not advance during a sample".into()));
+        return Err(WorkerError::Kernel(
+            FailureKind::Fault,
+            "the device's timer did not advance during a sample".into(),
+        ));
     }
     let throttled = labelled().enumerate().filter(|(_, (_, sensors))| !sensors.throttle_reasons.is_empty());
     let clocks: Vec<_> = batches.iter().filter_map(|batch| batch.clock.map(|clock| clock.0)).collect();
@@ -173,16 +176,16 @@ pub mod tests {
     }
 
     impl<F: Fn(u32) -> f64> Recording for Scripted<F> {
-        fn rest(&mut self, _: Micros) -> Result<(), Setback> {
+        fn rest(&mut self, _: Micros) -> Result<(), WorkerError> {
             Ok(())
         }
 
-        fn record(&mut self, launches: u32) -> Result<u32, Setback> {
+        fn record(&mut self, launches: u32) -> Result<u32, WorkerError> {
             self.launches = launches;
             Ok(launches)
         }
 
-        fn replay(&mut self, Replays { samples, .. }: Replays) -> Result<Batch, Setback> {
+        fn replay(&mut self, Replays { samples, .. }: Replays) -> Result<Batch, WorkerError> {
             let replays = self.replays..self.replays + samples;
             self.replays = replays.end;
             let times: Vec<_> = replays.map(|replay| Micros((self.launch_us)(replay)) * self.launches.into()).collect();
@@ -201,7 +204,7 @@ pub mod tests {
         Pace { sample: Micros(1000.0), fewest_samples: 3, settle, budget, idle: None, ahead: AHEAD }
     }
 
-    fn sample_of(launch_us: fn(u32) -> f64, settle_ms: f64) -> Result<Samples, Setback> {
+    fn sample_of(launch_us: fn(u32) -> f64, settle_ms: f64) -> Result<Samples, WorkerError> {
         sample(&mut scripted(launch_us), Micros(10.0), pace(settle_ms))
     }
 
@@ -225,6 +228,6 @@ pub mod tests {
 
     #[test]
     fn a_stopped_timer_is_a_fault() {
-        assert!(matches!(sample_of(|_| 0.0, 0.0), Err(Setback::Kernel(FailureKind::Fault, _))));
+        assert!(matches!(sample_of(|_| 0.0, 0.0), Err(WorkerError::Kernel(FailureKind::Fault, _))));
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use super::bands::{Band, WIDTH, bands, one_band};
 use super::heating::STEADY_TIME;
 use super::sampler::Pace;
-use super::suite::{Suite, Turn};
+use super::suite::{CaseGroup, Suite};
 use crate::record::case::Case;
 use crate::record::entry::Entry;
 use crate::spec::config::Regime;
@@ -119,7 +119,7 @@ impl<'a> Schedule<'a> {
 
     /// The steps in stages. The outcome of one stage decides the next, so all but the first are only a forecast.
     pub fn remaining(&self) -> Vec<Vec<Step>> {
-        let turns = |(regime, name)| (regime, name, self.suite.turns(regime, &|case| self.can_run(case)));
+        let turns = |(regime, name)| (regime, name, self.suite.case_groups(regime, &|case| self.can_run(case)));
         let regimes: Vec<_> = self.suite.regimes().into_iter().map(turns).collect();
         let mut stages = self.trial_rounds(regimes.iter().flat_map(|(.., turns)| turns).cloned().collect());
         let visits = regimes.iter().enumerate().map(|(index, (regime, name, turns))| {
@@ -130,7 +130,7 @@ impl<'a> Schedule<'a> {
         stages
     }
 
-    fn trial_rounds(&self, mut turns: Vec<Turn>) -> Vec<Vec<Step>> {
+    fn trial_rounds(&self, mut turns: Vec<CaseGroup>) -> Vec<Vec<Step>> {
         // Once a tile has been visited, another ranking could only take its points away.
         let visited: HashSet<_> = self.visited.iter().map(|(case, ..)| case).chain(&self.unsettled).collect();
         let is_decided = turns.iter().flatten().flatten().any(|case| visited.contains(case));
@@ -161,9 +161,9 @@ impl<'a> Schedule<'a> {
         stages
     }
 
-    fn bands(&self, regime: Regime, turns: &[Turn]) -> Vec<Band> {
+    fn bands(&self, regime: Regime, turns: &[CaseGroup]) -> Vec<Band> {
         // Series that choose the same tile share its visits.
-        let chosen = |turn: &Turn| {
+        let chosen = |turn: &CaseGroup| {
             Vec::from_iter(BTreeSet::from_iter(turn.iter().filter_map(|slot| self.fastest(slot)).cloned()))
         };
         let turns: Vec<_> = turns.iter().map(chosen).collect();
@@ -180,7 +180,7 @@ impl<'a> Schedule<'a> {
     }
 
     /// Each band is heated and then given all its rounds, each in an order of its own.
-    fn visits(&self, regime: Regime, name: &str, turns: &[Turn], with_ceilings: bool) -> Vec<Step> {
+    fn visits(&self, regime: Regime, name: &str, turns: &[CaseGroup], with_ceilings: bool) -> Vec<Step> {
         let (config, rounds, pace) = (self.suite.config(), self.suite.rounds(), self.suite.pace(regime));
         let heat = Micros::from_millis(config.heat_ms);
         let bands = self.bands(regime, turns);

@@ -14,6 +14,24 @@ use crate::spec::model::Gemm;
 /// A tile that passes over the weights this many times more often than another cannot be the fastest.
 pub const HOPELESS_PASSES: u32 = 4;
 
+/// Which token tiles are not worth a trial.
+pub struct Pruning {
+    /// One that passes over the weights more than this many times as often as another.
+    pub most_passes: u32,
+    /// Also one that makes as many passes as a smaller tile, and so only adds padding.
+    pub drops_padding: bool,
+}
+
+impl Pruning {
+    pub fn keeps(&self, tokens: u32, rows: u32, offered: &[u32]) -> bool {
+        let passes = rows.div_ceil(tokens);
+        offered.iter().all(|&other| {
+            let only_pads = self.drops_padding && other < tokens && rows.div_ceil(other) == passes;
+            passes <= self.most_passes * rows.div_ceil(other) && !only_pads
+        })
+    }
+}
+
 /// Asks each kernel's backend for its tiles at every point.
 pub fn choose(setup: &mut Setup, expert_counts: &BTreeSet<u32>) {
     for index in 0..setup.kernels.len() {
@@ -66,17 +84,10 @@ pub fn tiles_at(
         tiles.retain(|tile| is_production(tile));
     } else if kernel.compiled_shape {
         tiles.retain(|tile| is_production(tile) || list.is_some_and(|list| list.others.contains(&tile.name)));
-        // Each tile takes seconds to compile, so those that cannot win are left out: one that passes over the weights
-        // far more often than another, and one that makes as many passes as a smaller tile and so only adds padding.
-        let (listed, passes) = (tiles.clone(), |tile: &Tile| rows.div_ceil(tile.tokens));
-        let is_beaten = |tile: &Tile| {
-            let beats = |other: &&Tile| {
-                passes(tile) > HOPELESS_PASSES * passes(other)
-                    || is_even && other.tokens < tile.tokens && passes(other) == passes(tile)
-            };
-            listed.iter().any(beats)
-        };
-        tiles.retain(|tile| is_production(tile) || !is_beaten(tile));
+        // Each tile takes seconds to compile, so those that cannot win are left out.
+        let offered = Vec::from_iter(tiles.iter().map(|tile| tile.tokens));
+        let pruning = Pruning { most_passes: HOPELESS_PASSES, drops_padding: is_even };
+        tiles.retain(|tile| is_production(tile) || pruning.keeps(tile.tokens, rows, &offered));
     }
     tiles
 }

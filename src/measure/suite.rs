@@ -7,9 +7,9 @@ use crate::spec::config::{Regime, Sweep};
 use crate::spec::units::Micros;
 
 /// Cases that do the same work with different tiles. Only the fastest is measured.
-pub type Slot = Vec<Case>;
-/// Slots that are visited one after another, so that they meet the same drift or share a costly set-up.
-pub type Turn = Vec<Slot>;
+pub type TileCandidates = Vec<Case>;
+/// Candidates that are visited one after another, so that they meet the same drift or share a costly set-up.
+pub type CaseGroup = Vec<TileCandidates>;
 
 pub trait Suite {
     fn config(&self) -> &Sweep;
@@ -20,7 +20,7 @@ pub trait Suite {
     fn rounds(&self) -> u32;
 
     /// In the order in which they are checked. Only cases that `can_run` are listed.
-    fn turns(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<Turn>;
+    fn case_groups(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<CaseGroup>;
 
     fn pace(&self, regime: Regime) -> Pace;
 

@@ -3,7 +3,7 @@
 use super::deadline::Deadlines;
 use super::group::{Group, Ranks};
 use super::interrupt;
-use super::process::Setback;
+use super::process::WorkerError;
 use super::protocol::OpenDevice;
 use super::query::{Query, trusts_nvml};
 use crate::device::DeviceError;
@@ -13,7 +13,7 @@ use crate::spec::workload::Workspace;
 pub struct Supervisor<'a> {
     /// The device or the ranks, for messages.
     name: String,
-    start: Box<dyn FnMut() -> Result<Group, Setback> + 'a>,
+    start: Box<dyn FnMut() -> Result<Group, WorkerError> + 'a>,
     group: Option<Group>,
     /// For an adapter: its device, which a worker of our own then vouches for.
     adapter_on: Option<(DeviceId, Deadlines)>,
@@ -25,7 +25,11 @@ impl<'a> Supervisor<'a> {
         Self { name: name.into(), start: Box::new(move || Ok(start()?)), group, adapter_on: None }
     }
 
-    pub fn of_adapter(id: DeviceId, deadlines: Deadlines, start: impl FnMut() -> Result<Group, Setback> + 'a) -> Self {
+    pub fn of_adapter(
+        id: DeviceId,
+        deadlines: Deadlines,
+        start: impl FnMut() -> Result<Group, WorkerError> + 'a,
+    ) -> Self {
         Self { name: id.to_string(), start: Box::new(start), group: None, adapter_on: Some((id, deadlines)) }
     }
 
@@ -35,20 +39,20 @@ impl<'a> Supervisor<'a> {
         Self::new(&id.to_string(), None, move || {
             let mut group = kept.take().map_or_else(|| Group::spawn(Ranks::local([0]), deadlines), Ok)?;
             let open = OpenDevice { id, workspace: workspace.clone(), with_sensors: trusts_nvml() };
-            group.ask(open, deadlines.start()).map_err(|setback| setback.while_doing("being set up"))?;
+            group.ask(open, deadlines.start()).map_err(|error| error.while_doing("being set up"))?;
             Ok(group)
         })
     }
 
-    /// Runs `work` on the group. Any setback ends the group: its context is poisoned, its ranks are out of step, or
+    /// Runs `work` on the group. Any error ends the group: its context is poisoned, its ranks are out of step, or
     /// a kernel that wrote wrong values may also have written to the wrong place.
-    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Group) -> Result<T, Setback>) -> Result<T, Setback> {
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Group) -> Result<T, WorkerError>) -> Result<T, WorkerError> {
         let group = self.group.take().map_or_else(&mut self.start, Ok);
         let outcome = group.and_then(|mut group| work(&mut group).inspect(|_| self.group = Some(group)));
-        if self.adapter_on.is_some() { outcome.map_err(Setback::of_adapter) } else { outcome }
+        if self.adapter_on.is_some() { outcome.map_err(WorkerError::of_adapter) } else { outcome }
     }
 
-    fn check_device(&mut self) -> Result<(), Setback> {
+    fn check_device(&mut self) -> Result<(), WorkerError> {
         match self.adapter_on {
             None => self.attempt(|_| Ok(())),
             Some((DeviceId::Cuda(gpu), deadlines)) => Ok(Query::new(deadlines).free_memory(gpu).map(drop)?),
@@ -57,17 +61,17 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// A kernel is to blame for `setback` only if the device still works without it. Were a lost GPU taken for a bad
+    /// A kernel is to blame for `error` only if the device still works without it. Were a lost GPU taken for a bad
     /// kernel, that kernel's finished points would be dropped.
-    pub fn confirm(&mut self, setback: Setback) -> Setback {
-        let Setback::Kernel(kind, detail) = &setback else { return setback };
+    pub fn confirm(&mut self, error: WorkerError) -> WorkerError {
+        let WorkerError::Kernel(kind, detail) = &error else { return error };
         match self.check_device() {
-            Err(Setback::Fatal(interrupted @ DeviceError::Interrupted(_))) => Setback::Fatal(interrupted),
-            Err(Setback::Fatal(cause)) => Setback::Fatal(DeviceError::Fault(format!(
+            Err(WorkerError::Fatal(interrupted @ DeviceError::Interrupted(_))) => WorkerError::Fatal(interrupted),
+            Err(WorkerError::Fatal(cause)) => WorkerError::Fatal(DeviceError::Fault(format!(
                 "{} was lost: a step {kind} ({detail}), and a new worker found that {cause}",
                 self.name
             ))),
-            _ => setback,
+            _ => error,
         }
     }
 }

@@ -3,13 +3,11 @@
 use super::basis::Basis;
 use super::outcome::{Advice, Bottleneck, Row};
 use super::planner::Planner;
-use crate::spec::threshold::smallest_ep;
+use crate::spec::threshold::{LARGEST_DECODE, smallest_ep};
 use crate::spec::units::{Micros, rounded};
 
 /// A larger EP is recommended only if it is faster by more than this factor.
 const NEAR_BEST: f64 = 1.05;
-/// Only for the wording: a step of more tokens than this on each GPU is called prefill.
-const LARGEST_DECODE: u32 = 2048;
 
 pub fn phase(tokens: u32) -> String {
     format!("{} ({tokens} tokens per GPU)", phase_name(tokens))
@@ -19,13 +17,9 @@ pub fn phase_name(tokens: u32) -> &'static str {
     if tokens > LARGEST_DECODE { "Prefill" } else { "Decode" }
 }
 
-fn is_possible(row: &Row) -> bool {
-    row.reachable && row.fits != Some(false)
-}
-
 /// The smallest EP that is possible and within 5% of the fastest. `rows` are sorted by EP.
 fn pick(rows: &[Row], time: fn(&Row) -> Micros) -> Option<&Row> {
-    let possible = || rows.iter().filter(|row| is_possible(row));
+    let possible = || rows.iter().filter(|row| row.is_possible());
     let best = possible().map(|row| time(row).0).reduce(f64::min)?;
     possible().find(|row| time(row).0 <= best * NEAR_BEST)
 }
@@ -37,7 +31,7 @@ fn layer_time(row: &Row) -> Micros {
 /// The sizes other than `chosen` that could be the pick, if each time may lie anywhere in its range.
 fn open_eps(rows: &[Row], chosen: &Row) -> Vec<u32> {
     let range = |row: &Row| row.times.layer_range_us.unwrap_or((layer_time(row), layer_time(row)));
-    let possible = || rows.iter().filter(|row| is_possible(row));
+    let possible = || rows.iter().filter(|row| row.is_possible());
     let slowest_best = possible().map(|row| range(row).1.0).fold(f64::INFINITY, f64::min);
     // At its fastest it must be near the best, and far enough ahead of every smaller EP at its slowest.
     let could_win = |row: &&Row| {
@@ -52,8 +46,6 @@ fn open_eps(rows: &[Row], chosen: &Row) -> Vec<u32> {
 impl Planner {
     pub(super) fn advise(&self, tokens: u32, rows: &[Row]) -> Advice {
         let ep_by = |time| pick(rows, time).map(|row| row.ep);
-        let usual =
-            self.machine.unconfirmed_domain().map(|domain| &rows[..rows.partition_point(|row| row.ep <= domain)]);
         let mut advice = Advice {
             tokens,
             ep_min: smallest_ep(self.r_star(), &self.model, tokens),
@@ -63,11 +55,10 @@ impl Planner {
             peak_ep: ep_by(|row| row.peak.layer_us),
             serial_ep: ep_by(|row| row.times.serial_us),
             overlapped_ep: ep_by(|row| row.times.overlapped_us),
-            usual_domain_ep: usual.and_then(|rows| pick(rows, layer_time)).map(|row| row.ep),
             reason: String::new(),
         };
         let verdict = match pick(rows, layer_time) {
-            Some(chosen) => format!("take EP{}, {}{}", chosen.ep, self.why(chosen, rows), self.others(&advice, rows)),
+            Some(chosen) => format!("take EP{}, {}{}", chosen.ep, self.why(chosen, rows), self.others(&advice)),
             None => self.why_none(rows),
         };
         let emulated = if self.origin() == Basis::Emulated { ", emulated" } else { "" };
@@ -84,7 +75,7 @@ impl Planner {
             Bottleneck::Overhead => "overhead",
         };
         let basis = if self.profile.is_some() { format!(" ({})", times.basis) } else { String::new() };
-        let whose = if self.profile.iter().any(|profile| profile.knee.is_none()) { "the formula's " } else { "" };
+        let whose = if self.profile.iter().any(|profile| profile.fit.knee().is_none()) { "the formula's " } else { "" };
         let mut clauses = vec![format!(
             "where a layer takes {time}{basis}, experts get {} rows ({} × {whose}r*) and {slowest} is the slowest term",
             rows_text(chosen.rows_per_expert),
@@ -98,6 +89,9 @@ impl Planner {
         }
         let mut larger = rows.iter().filter(|row| row.ep > chosen.ep);
         clauses.extend(match larger.next() {
+            Some(next) if next.reachable && !next.supported => {
+                Some(format!("a profile of one EP size cannot time EP{}", next.ep))
+            }
             Some(next) if next.reachable => Some("no larger EP is more than 5% faster".into()),
             Some(next) => Some(format!("EP{} is beyond {}", next.ep, self.limit())),
             None => None,
@@ -106,7 +100,7 @@ impl Planner {
     }
 
     /// The picks under other assumptions, where they differ.
-    fn others(&self, advice: &Advice, rows: &[Row]) -> String {
+    fn others(&self, advice: &Advice) -> String {
         let differs = |pick: Option<u32>| pick.filter(|_| pick != advice.recommended_ep);
         let mut clauses = Vec::new();
         if let Some((last, others)) = advice.open_eps.split_last() {
@@ -119,12 +113,6 @@ impl Planner {
                 clauses.extend(differs(pick).map(|ep| format!("; if communication {how}, take EP{ep}")));
             }
         }
-        if let Some(domain) = self.machine.unconfirmed_domain().filter(|&domain| advice.recommended_ep > Some(domain)) {
-            let within = rows.iter().find(|row| Some(row.ep) == advice.usual_domain_ep);
-            let pick = within.map(|row| format!("take EP{} ({})", row.ep, layer_time(row)));
-            let pick = pick.unwrap_or("no EP listed fits".into());
-            clauses.push(format!("; within the usual NVLink domain of {domain}, {pick}"));
-        }
         clauses.concat()
     }
 
@@ -132,6 +120,12 @@ impl Planner {
         let Some(largest) = rows.iter().rfind(|row| row.reachable) else {
             return format!("no EP to take, since each one listed is beyond {}", self.limit());
         };
+        if let Some(row) = rows.iter().find(|row| row.reachable && row.fits != Some(false)) {
+            return format!(
+                "no EP to take, since EP{} is wider than the one size that the profile timed; time a second",
+                row.ep
+            );
+        }
         let (needed, budget) = (largest.weight_bytes.unwrap_or_default(), self.machine.budget().unwrap_or_default());
         let way_out = match rows.iter().find(|row| row.fits == Some(true)) {
             Some(row) => format!("EP{} would fit, but is beyond {}", row.ep, self.limit()),
@@ -143,6 +137,7 @@ impl Planner {
     fn limit(&self) -> String {
         match self.machine.largest_group() {
             Some(gpus) if Some(gpus) == self.machine.gpus => format!("the {gpus} GPUs"),
+            _ if !self.machine.has_link() => "one GPU without a link".into(),
             domain => format!("the NVLink domain of {}", domain.unwrap_or_default()),
         }
     }

@@ -12,9 +12,11 @@ use crate::spec::input::InputError;
 use crate::spec::model::Model;
 use crate::spec::units::Bytes;
 
-const USUAL_EPS: [u32; 7] = [2, 4, 8, 16, 32, 64, 128];
+const USUAL_EPS: [u32; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 /// A rack is handed out in trays of this many GPUs.
 const TRAY: u32 = 4;
+/// Counts that were rounded may exceed what is possible by this factor.
+const ROUNDED_COUNTS: f64 = 1.001;
 
 impl Planner {
     /// Times one layer at each token count and EP size, and picks an EP for each token count.
@@ -24,9 +26,7 @@ impl Planner {
 
     /// Checked, and with what follows from the inputs filled in.
     pub(super) fn settled(&self) -> Result<Self, InputError> {
-        let mut settled = self.clone();
-        settled.machine.domain = self.machine.domain.or(self.profile.as_ref().and_then(|profile| profile.domain));
-        settled.settle_network();
+        let mut settled = Self { machine: self.machine.resolved(self.fitted_links())?, ..self.clone() };
         settled.validate()?;
         if settled.load.is_none() && self.balance != Balance::None {
             settled.load = Some(ExpertLoad::of_layer(LayerLoad::hot(self.model.experts, self.hot)));
@@ -44,11 +44,13 @@ impl Planner {
         if self.tokens.is_empty() {
             rows.sort_by_key(|row| row.tokens);
         } else {
-            let distinct = self.tokens.iter().enumerate().filter(|(index, own)| !self.tokens[..*index].contains(own));
+            let distinct =
+                self.tokens.iter().enumerate().filter(|(index, count)| !self.tokens[..*index].contains(count));
             rows =
                 distinct.flat_map(|(_, &tokens)| eps.iter().map(move |&ep| self.row(tokens, ep, Bytes(0)))).collect();
         }
-        let advice = rows.chunks(eps.len()).map(|own| self.advise(own[0].tokens, own)).collect();
+        let advice =
+            rows.chunks(eps.len()).map(|same_tokens| self.advise(same_tokens[0].tokens, same_tokens)).collect();
         Ok(Plan {
             schema: SCHEMA,
             origin: self.origin(),
@@ -61,6 +63,7 @@ impl Planner {
             combine_bytes: self.copy_bytes()[1],
             budget_bytes: machine.budget(),
             not_timed: self.not_timed(),
+            caveats: self.caveats(),
             notes: step.iter().flat_map(step_notes).chain(self.notes(&rows)).collect(),
             is_serving_only: self.tokens.is_empty(),
             model,
@@ -84,6 +87,7 @@ impl Planner {
         let experts = self.model.experts;
         let mut eps = match self.machine.gpus {
             _ if !self.eps.is_empty() => self.eps.clone(),
+            _ if !self.machine.has_link() => vec![1],
             Some(gpus) => {
                 (1..=gpus.min(experts)).filter(|&ep| experts.is_multiple_of(ep) || self.fills(gpus, ep)).collect()
             }
@@ -96,13 +100,16 @@ impl Planner {
 
     /// Whether groups of `ep` use all of `gpus`, or all of an NVLink domain within them, in whole trays.
     fn fills(&self, gpus: u32, ep: u32) -> bool {
-        let domain = self.machine.domain.or(self.machine.usual_domain).filter(|&domain| domain <= gpus);
+        let domain = self.machine.domain.filter(|&domain| domain <= gpus);
         domain.into_iter().chain([gpus]).any(|whole| ep.is_multiple_of(TRAY) && whole.is_multiple_of(ep))
+    }
+
+    fn hottest_of_load(&self) -> Option<f64> {
+        self.load.iter().flat_map(|load| load.layers.values()).map(LayerLoad::hottest).reduce(f64::max)
     }
 
     fn validate(&self) -> Result<(), InputError> {
         self.model.validate()?;
-        self.machine.validate()?;
         let Model { experts, top_k, .. } = self.model;
         // At this load an expert gets every token.
         let hottest = f64::from(experts) / f64::from(top_k);
@@ -110,19 +117,29 @@ impl Planner {
             "give at least one token count, and only counts above 0".into()
         } else if let Some(ep) = self.eps.iter().find(|ep| !(1..=experts).contains(ep)) {
             format!("{experts} experts cannot be spread over {ep} GPUs; give an EP from 1 to {experts}")
+        } else if self.eps.iter().any(|&ep| ep > 1) && !self.machine.has_link() {
+            format!("{} has no link speed, so only EP1 can be planned; give one with --link-gbps", self.machine.name)
         } else if !(1.0..=hottest).contains(&self.hot) {
             format!(
                 "with top {top_k} of {experts}, a hot expert gets from 1 to {hottest} times the mean, not {:?}",
                 self.hot
             )
+        } else if let Some(found) = self.hottest_of_load().filter(|&found| found > ROUNDED_COUNTS * hottest) {
+            format!(
+                "with top {top_k} of {experts}, no expert can get over {hottest:.1} times the mean, and the load has one at \
+                 {found:.1}; check that it is this model's, and holds every expert's count"
+            )
         } else if let Some((load, other)) = self.load.as_ref().zip(self.placed_from.as_ref())
             && !load.layers.keys().eq(other.layers.keys())
         {
             "the load and the one that it is placed from do not have the same layers".into()
-        } else if let Some(profile) = self.profile.as_ref().filter(|profile| profile.precision != self.precision) {
-            format!("the profile timed {}, and its rates do not carry over to {}", profile.precision, self.precision)
+        } else if let Some(profile) = self.profile.as_ref().filter(|profile| profile.fit.precision != self.precision) {
+            format!(
+                "the profile timed {}, and its rates do not carry over to {}",
+                profile.fit.precision, self.precision
+            )
         } else if self.exchange == Collective::AllGather
-            && self.profile.iter().any(|own| own.scope == TimingScope::Fused)
+            && self.profile.iter().any(|profile| profile.timed_scope == TimingScope::Fused)
         {
             "the profile's kernel does its own all-to-all, so it cannot follow an all-gather; plan an all-to-all".into()
         } else {

@@ -1,11 +1,12 @@
 //! A result's fitted links as pairs of dispatch and combine, and the choice of one for a group.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::basis::Basis;
-use super::hidden::HiddenShare;
-use crate::record::imported::Payload;
+use crate::record::caveat::Caveat;
+use crate::record::layer::HiddenShare;
 use crate::record::link::{Link, LinkFit};
+use crate::record::source::Payload;
 use crate::result::BenchResult;
 use crate::result::link::FittedLink;
 use crate::spec::catalogue::Catalogue;
@@ -16,26 +17,30 @@ use crate::spec::units::Micros;
 /// Sources count a copy's header and scales differently, so a size this near to a timed one counts as timed.
 const SIZE_MARGIN: f64 = 1.05;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Links {
     pub origin: Basis,
     /// Never empty.
     pub pairs: Vec<LinkPair>,
     /// How much of them a fused kernel of the same run hid.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) hidden: Vec<HiddenShare>,
+    /// The GPUs that could write to each other's memory in the run, and all that took part in it.
+    #[serde(skip)]
+    reach: Option<(u32, u32)>,
+    #[serde(skip)]
+    pub(super) caveats: Vec<Caveat>,
 }
 
 /// One kernel's dispatch and combine at one group size.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct LinkPair {
     pub device: Option<String>,
     pub kernel: String,
     pub gpus: u32,
-    #[serde(default)]
     nodes: Option<u32>,
     /// The size of the NVLink domains that it was timed on, where that is known.
-    #[serde(default, rename = "timed_domain")]
+    #[serde(rename = "timed_domain")]
     domain: Option<u32>,
     /// Known only for rstar's own runs.
     copies: Option<Copies>,
@@ -44,7 +49,6 @@ pub struct LinkPair {
     dispatch: LinkFit,
     combine: LinkFit,
     /// The fewest and the most bytes that were timed, in dispatch and in combine.
-    #[serde(default)]
     timed_bytes: Option<[(f64, f64); 2]>,
 }
 
@@ -64,12 +68,24 @@ pub(super) struct LinkQuery<'a> {
 impl Links {
     pub fn of(stored: &BenchResult) -> Option<Self> {
         let pairs: Vec<_> = stored.links.iter().filter_map(|first| LinkPair::starting_with(first, stored)).collect();
-        let hidden = stored.extras.layers.iter().filter_map(HiddenShare::of).collect();
-        (!pairs.is_empty()).then(|| Self { origin: stored.origin.into(), pairs, hidden })
+        let ranks = stored.extras.ranks.iter().map(|topology| topology.ranks.len() as u32);
+        let largest_group = ranks.chain(stored.links.iter().map(|found| found.link.gpus)).max();
+        (!pairs.is_empty()).then(|| Self {
+            origin: stored.origin.into(),
+            pairs,
+            hidden: stored.extras.hidden_shares.clone(),
+            reach: stored.extras.domain.zip(largest_group),
+            caveats: stored.caveats().to_vec(),
+        })
+    }
+
+    /// A run shows a smaller domain than the `usual` one only if it had GPUs beyond it.
+    pub(super) fn domain(&self, usual: Option<u32>) -> Option<u32> {
+        self.reach.map_or(usual, |(reach, gpus)| Some(if reach < gpus { reach } else { reach.max(usual.unwrap_or(0)) }))
     }
 
     /// The size of a domain, if any pair was timed across domains.
-    pub(super) fn timed_domain(&self, usual: Option<u32>) -> Option<u32> {
+    pub(super) fn crossed_domain(&self, usual: Option<u32>) -> Option<u32> {
         self.pairs.iter().find_map(|pair| pair.crossed_domain(usual))
     }
 
@@ -80,8 +96,8 @@ impl Links {
         let distance =
             |pair: &LinkPair| (f64::from(pair.gpus.max(gpus)) / f64::from(pair.gpus.min(gpus)), pair.gpus < gpus);
         let mismatch = |pair: &LinkPair| {
-            let differs = |own: Option<u32>, wanted: u32| own.map_or(0, |own| own.abs_diff(wanted));
-            let other_copies = pair.copies.is_some_and(|own| own != copies);
+            let differs = |timed: Option<u32>, wanted: u32| timed.map_or(0, |timed| timed.abs_diff(wanted));
+            let other_copies = pair.copies.is_some_and(|timed| timed != copies);
             (other_copies, differs(pair.payload.hidden, model.hidden), differs(pair.payload.top_k, model.top_k))
         };
         let rank = |pair: &LinkPair| (distance(pair), mismatch(pair), pair.time(query));
@@ -93,11 +109,11 @@ impl Links {
 impl LinkPair {
     /// `None` unless `first` is a dispatch under even routing whose combine is in `stored`, or a plain all-to-all.
     fn starting_with(first: &FittedLink, stored: &BenchResult) -> Option<Self> {
-        let Link { kernel, op, gpus, nodes, fit: dispatch } = first.link.clone();
+        let Link { kernel, op, gpus, nodes, fit: dispatch, payload, .. } = first.link.clone();
         let reply = op.reply().filter(|_| !op.is_hot)?;
-        let is_reply = |FittedLink { link, source, payload, .. }: &&FittedLink| {
+        let is_reply = |FittedLink { link, source, .. }: &&FittedLink| {
             (&link.kernel, link.op, link.gpus, link.nodes) == (&kernel, reply, gpus, nodes)
-                && (source, payload) == (&first.source, &first.payload)
+                && (source, link.payload) == (&first.source, payload)
         };
         let (second, device) = (stored.links.iter().find(is_reply)?, first.source.device.clone());
         let sheet = device.as_deref().and_then(Catalogue::built_in);
@@ -110,12 +126,12 @@ impl LinkPair {
             link.transfers.iter().map(|&(bytes, _)| (bytes, bytes)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
         };
         let timed_bytes = sizes(first).zip(sizes(second)).map(Into::into);
-        let (copies, payload, combine) = (first.copies, first.payload, second.link.fit);
+        let (copies, combine) = (first.copies, second.link.fit);
         Some(Self { device, kernel, gpus, nodes, domain, copies, payload, dispatch, combine, timed_bytes })
             .filter(Self::is_sound)
     }
 
-    pub(super) fn is_sound(&self) -> bool {
+    fn is_sound(&self) -> bool {
         ![Some(self.gpus), self.nodes, self.domain].contains(&Some(0))
             && [self.dispatch, self.combine].iter().all(|fit| fit.beta_gbps.0 > 0.0)
     }

@@ -19,15 +19,19 @@ fn named(eps: impl Iterator<Item = u32>) -> Option<String> {
 
 impl Planner {
     pub(super) fn load_notes(&self, rows: &[Row]) -> Vec<String> {
-        let mut notes = Vec::from_iter(self.load.iter().flat_map(|load| self.skew_notes(load)));
-        notes.extend(self.lb.map(|lb| format!("The busiest GPU gets {lb} × the mean at every EP size, as --lb says.")));
+        let mut notes = Vec::from_iter(self.load.iter().map(|load| self.skew_note(load)));
+        notes.extend(
+            self.lb.map(|lb| {
+                format!("The busiest GPU gets {lb} × the mean, as --lb says, or all rows where that is less.")
+            }),
+        );
         let hierarchical = named(rows.iter().map(|row| row.ep).filter(|&ep| self.hierarchy(ep) != Hierarchy::GLOBAL));
         notes.extend(self.load.as_ref().map(|_| match (self.balance, hierarchical) {
             (Balance::None, _) => "Experts are placed in order; --balance places them by their load.".into(),
             (Balance::Eplb, None) => "Experts are placed by EPLB, in its global form.".into(),
             (Balance::Eplb, Some(eps)) => format!(
                 "Experts are placed by EPLB, which at {eps} keeps each group of experts on one node; --groups 1 makes it \
-                 global. The traffic that this saves is not counted."
+                 global. The traffic that this saves is counted only where a token crosses to a node once."
             ),
             (Balance::Time, eps) => format!(
                 "Experts are placed for the least predicted time at each token count{}.",
@@ -63,32 +67,23 @@ impl Planner {
         Some(format!(
             "At {} a layer takes up to {}% longer than under EPLB, which puts an expert on one GPU twice. Fewer \
              redundant experts may be faster than either.",
-            named(losses.iter().map(|own| own.0))?,
-            rounded(100.0 * losses.iter().map(|own| own.1).fold(0.0, f64::max))
+            named(losses.iter().map(|loss| loss.0))?,
+            rounded(100.0 * losses.iter().map(|loss| loss.1).fold(0.0, f64::max))
         ))
     }
 
-    fn skew_notes(&self, load: &ExpertLoad) -> impl Iterator<Item = String> {
+    fn skew_note(&self, load: &ExpertLoad) -> String {
         let (model, layers) = (&self.model, load.layers.len());
         let hottest = Vec::from_iter(load.layers.values().map(LayerLoad::hottest));
-        let of_model = model.moe_layers.filter(|&own| own as usize > layers && self.hot == 1.0);
+        let of_model = model.moe_layers.filter(|&count| count as usize > layers && self.hot == 1.0);
         let sample =
-            of_model.map(|own| format!(" The load has {layers} of the {own} MoE layers, which stand for all."));
-        let summary = format!(
+            of_model.map(|count| format!(" The load has {layers} of the {count} MoE layers, which stand for all."));
+        format!(
             "A layer's hottest expert gets {} × the mean, on average. Each layer takes as long as its slowest GPU. Loads \
              are means over time, so single steps are less even.{}",
             rounded(hottest.iter().sum::<f64>() / layers as f64),
             sample.unwrap_or_default()
-        );
-        let most = f64::from(model.experts) / f64::from(model.top_k);
-        let impossible = hottest.iter().any(|&own| own > 1.001 * most).then(|| {
-            format!(
-                "With top {} no expert can get over {} × the mean, and one does; check the load.",
-                model.top_k,
-                rounded(most)
-            )
-        });
-        [summary].into_iter().chain(impossible)
+        )
     }
 }
 

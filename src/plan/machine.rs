@@ -3,6 +3,8 @@
 use serde::Serialize;
 
 use super::basis::Basis;
+use super::links::Links;
+use super::overrides::MachineOverrides;
 use crate::spec::catalogue::Datasheet;
 use crate::spec::input::InputError;
 use crate::spec::precision::Precision;
@@ -10,6 +12,8 @@ use crate::spec::threshold::Rates;
 use crate::spec::units::{Bytes, Gbps};
 
 const USUAL_RESERVE: f64 = 0.15;
+/// The domain of a GPU of which nothing more is known.
+const USUAL_NODE: u32 = 8;
 
 /// One GPU's peaks, and how the GPUs are connected.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,7 +25,7 @@ pub struct Machine {
     pub peak: Rates,
     /// Where `peak` comes from.
     pub peak_basis: Basis,
-    /// One way, within an NVLink domain.
+    /// One way, within an NVLink domain. 0 for a GPU without a link, which serves alone.
     pub link_gbps: Gbps,
     /// Where `link_gbps` comes from.
     pub link_basis: Basis,
@@ -31,12 +35,18 @@ pub struct Machine {
     pub reserve: f64,
     /// How many GPUs are available.
     pub gpus: Option<u32>,
-    /// The GPUs in one NVLink domain. This overrides the domain that a profile measured.
+    /// The GPUs in one NVLink domain. If `None`, that which a run measured, or else the one that the GPU comes in.
     pub domain: Option<u32>,
-    /// One GPU's speed to other domains, one way.
+    /// One GPU's speed to other domains, one way. If `None`, a network that was timed, or else the GPU's usual NIC.
     pub nic_gbps: Option<Gbps>,
     /// The NVLink domain that this GPU is usually sold in: 8, or 72 for NVL72.
-    pub usual_domain: Option<u32>,
+    #[serde(skip)]
+    pub(crate) usual_domain: Option<u32>,
+    #[serde(skip)]
+    usual_nic: Option<Gbps>,
+    /// Where `nic_gbps` comes from.
+    #[serde(skip)]
+    pub(crate) nic_basis: Basis,
     /// The precisions that its datasheet does not have.
     #[serde(skip)]
     pub(crate) lacks: Vec<Precision>,
@@ -49,7 +59,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A GPU that is not in the catalogue, with any number of its kind in one domain.
+    /// A GPU that is not in the catalogue, in nodes of 8 with no network between them.
     pub fn new(name: &str, peak: Rates, link_gbps: Gbps) -> Self {
         Self {
             name: name.to_owned(),
@@ -63,33 +73,88 @@ impl Machine {
             domain: None,
             nic_gbps: None,
             usual_domain: None,
+            usual_nic: None,
+            nic_basis: Basis::Given,
             lacks: Vec::new(),
             is_on_pcie: false,
             has_fitted_network: false,
         }
     }
 
-    /// A GPU of the catalogue. Fails if it lacks `precision`, or has no link speed.
+    /// A GPU of the catalogue, in the nodes and with the NICs that it comes with. Fails if it lacks `precision`.
     pub fn of(sheet: &Datasheet, precision: Precision) -> Result<Self, InputError> {
-        let lacks = |what: &str| InputError(format!("{} has no {what}", sheet.name));
-        let peak = sheet.peak(precision).ok_or_else(|| lacks(precision.name()))?;
-        let link = sheet.link().ok_or_else(|| lacks("NVLink"))?;
+        let machine = Self::described(&sheet.name, Some(sheet), precision, &MachineOverrides::default());
+        machine.map_err(|_| InputError(format!("{} has no {precision}", sheet.name)))
+    }
+
+    /// The datasheet's figures, if there is one, with the user's in their place.
+    pub(crate) fn described(
+        name: &str,
+        sheet: Option<&Datasheet>,
+        precision: Precision,
+        given: &MachineOverrides,
+    ) -> Result<Self, InputError> {
+        let tbps = given.tbps.or(sheet.map(|sheet| sheet.tbps));
+        let tflops = given.tflops.or(sheet.and_then(|sheet| sheet.peak(precision)).map(|peak| peak.tflops));
+        let Some((tbps, tflops)) = tbps.zip(tflops) else {
+            let flags = [tbps.is_none().then_some("--tbps"), tflops.is_none().then_some("--tflops")];
+            let flags = Vec::from_iter(flags.into_iter().flatten()).join(", ");
+            let cause = format!("{name} at {precision} has no datasheet figure for {flags}; give each to `rstar plan`");
+            return Err(InputError(cause));
+        };
+        let peak = Rates {
+            tbps: tbps * given.bandwidth_efficiency.unwrap_or(1.0),
+            tflops: tflops * given.compute_efficiency.unwrap_or(1.0),
+        };
+        let link = given.link_gbps.or(sheet.and_then(Datasheet::link)).unwrap_or_default();
+        let basis = |is_given| if is_given { Basis::Given } else { Basis::Datasheet };
+        let has_rate = given.tbps.is_some() || given.tflops.is_some();
+        let is_derated = given.bandwidth_efficiency.or(given.compute_efficiency).is_some();
+        let lacks = |&precision: &Precision| sheet.is_some_and(|sheet| !sheet.has(precision));
         Ok(Self {
-            peak_basis: Basis::Datasheet,
-            link_basis: Basis::Datasheet,
-            ..Self::new(&sheet.name, peak, link).described_by(sheet)
+            peak_basis: basis(has_rate || is_derated),
+            link_basis: basis(given.link_gbps.is_some() || given.link_efficiency.is_some()),
+            memory_bytes: given.memory_bytes.or(sheet.map(Datasheet::memory)),
+            reserve: given.reserve.unwrap_or(USUAL_RESERVE),
+            gpus: given.gpus,
+            domain: given.domain,
+            nic_gbps: given.nic_gbps,
+            usual_domain: sheet.and_then(Datasheet::usual_domain),
+            usual_nic: sheet.and_then(|sheet| sheet.nic_gbps).map(Gbps),
+            lacks: Precision::ALL.into_iter().filter(lacks).collect(),
+            is_on_pcie: sheet.is_some_and(|sheet| sheet.nvlink_gbps.is_none() && sheet.pcie_gbps.is_some()),
+            ..Self::new(name, peak, link * given.link_efficiency.unwrap_or(1.0))
         })
     }
 
-    /// With all but its rates taken from `sheet`.
-    pub(crate) fn described_by(self, sheet: &Datasheet) -> Self {
-        Self {
-            memory_bytes: Some(sheet.memory()),
-            usual_domain: sheet.usual_domain(),
-            lacks: Precision::ALL.into_iter().filter(|&precision| !sheet.has(precision)).collect(),
-            is_on_pcie: sheet.nvlink_gbps.is_none() && sheet.pcie_gbps.is_some(),
-            ..self
+    /// With its domain and its network settled: what was given comes first, then what was timed, then what is usual.
+    pub(super) fn resolved(&self, links: Option<&Links>) -> Result<Self, InputError> {
+        let crossed = links.and_then(|links| links.crossed_domain(self.usual_domain));
+        let known = links.map_or(self.usual_domain, |links| links.domain(self.usual_domain));
+        let domain = self.domain.or(known).or(crossed);
+        if self.nic_gbps.is_some() && domain.is_none() {
+            return Err(InputError(
+                "the NIC needs the size of the NVLink domain; pass --domain, or set `Machine::domain`".into(),
+            ));
         }
+        let usual_nic = self.usual_nic.filter(|_| crossed.is_none() && self.has_link());
+        let resolved = Self {
+            domain: Some(if self.has_link() { domain.unwrap_or(USUAL_NODE) } else { 1 }),
+            nic_gbps: self.nic_gbps.or(usual_nic),
+            nic_basis: if self.nic_gbps.is_some() { self.nic_basis } else { Basis::Datasheet },
+            has_fitted_network: crossed.is_some(),
+            ..self.clone()
+        };
+        resolved.validate().map(|()| resolved)
+    }
+
+    pub(crate) fn has_link(&self) -> bool {
+        self.link_gbps.0 != 0.0
+    }
+
+    /// Whether there is a way to time what leaves an NVLink domain.
+    pub(crate) fn has_network(&self) -> bool {
+        self.nic_gbps.is_some() || self.has_fitted_network
     }
 
     /// The memory that experts may take.
@@ -97,36 +162,25 @@ impl Machine {
         self.memory_bytes.map(|memory| Bytes((memory.0 as f64 * (1.0 - self.reserve)) as u64))
     }
 
-    /// The size of the NVLink domain, and the speed of the NIC that traffic takes to leave it.
-    pub(crate) fn network(&self) -> Option<(u32, Gbps)> {
-        self.domain.or(self.usual_domain).zip(self.nic_gbps)
-    }
-
     /// The size of the NVLink domain, if there is a way to time what leaves it.
     pub(super) fn boundary(&self) -> Option<u32> {
-        self.domain.or(self.usual_domain).filter(|_| self.nic_gbps.is_some() || self.has_fitted_network)
+        self.domain.filter(|_| self.has_network())
     }
 
     /// The largest group that there are both GPUs and links for.
     pub(super) fn largest_group(&self) -> Option<u32> {
-        self.gpus.into_iter().chain(self.domain.filter(|_| self.boundary().is_none())).min()
+        self.gpus.into_iter().chain(self.domain.filter(|_| !self.has_network())).min()
     }
 
-    /// The usual domain, if no topology was given and the plan therefore assumes one domain of any size.
-    pub(super) fn unconfirmed_domain(&self) -> Option<u32> {
-        self.usual_domain.filter(|_| self.domain.is_none() && self.nic_gbps.is_none())
-    }
-
-    pub(super) fn validate(&self) -> Result<(), InputError> {
-        let rates = [self.peak.tbps.0, self.peak.tflops.0, self.link_gbps.0, self.nic_gbps.map_or(1.0, |nic| nic.0)];
-        let cause = if !rates.iter().all(|rate| (1e-9..=1e9).contains(rate)) {
+    fn validate(&self) -> Result<(), InputError> {
+        let links = self.nic_gbps.into_iter().chain(self.has_link().then_some(self.link_gbps));
+        let mut rates = links.map(|link| link.0).chain([self.peak.tbps.0, self.peak.tflops.0]);
+        let cause = if !rates.all(|rate| (1e-9..=1e9).contains(&rate)) {
             "every rate must be positive and finite"
         } else if !(0.0..1.0).contains(&self.reserve) {
             "the memory reserve must be at least 0 and under 100%"
-        } else if [self.gpus, self.domain, self.usual_domain].contains(&Some(0)) {
+        } else if [self.gpus, self.domain].contains(&Some(0)) {
             "a count of GPUs must be at least 1"
-        } else if self.nic_gbps.is_some() && self.network().is_none() {
-            "`Machine::nic_gbps` needs the size of the NVLink domain; set `Machine::domain`"
         } else {
             return Ok(());
         };

@@ -15,7 +15,7 @@ const MOST_NAMED: usize = 6;
 
 impl Planner {
     pub(super) fn not_timed(&self) -> Vec<String> {
-        let own: &[&str] = match self.profile.as_ref().map(|profile| profile.scope) {
+        let own: &[&str] = match self.profile.as_ref().map(|profile| profile.timed_scope) {
             None => &["fixed costs", "activation traffic", "routing", "permutation", "the activation function"],
             Some(TimingScope::Gemm) => &["routing", "permutation", "the activation function", "quantisation"],
             Some(TimingScope::Layer) => &["the router's GEMM"],
@@ -28,6 +28,7 @@ impl Planner {
     pub(super) fn notes(&self, rows: &[Row]) -> Vec<String> {
         let (model, machine) = (&self.model, &self.machine);
         let mut notes = Vec::from_iter(self.precision_note());
+        notes.extend(self.caveats().into_iter().map(|caveat| caveat.text));
         notes.extend(self.profile.iter().flat_map(|profile| self.profile_notes(profile, rows)));
         notes.extend(self.link_note(rows));
         notes.push(self.topology_note());
@@ -36,13 +37,12 @@ impl Planner {
         } else if machine.memory_bytes.is_none() {
             notes.push("Memory is not checked; give one GPU's with --memory-gb.".into());
         }
-        notes.extend(self.traffic_notes());
+        notes.extend(self.traffic_notes(rows));
         notes.extend(self.load_notes(rows));
         let is_uneven = |row: &&Row| self.load.is_none() && !(model.experts + row.redundant).is_multiple_of(row.ep);
         if let Some(Row { ep, experts_per_gpu, .. }) = rows.iter().find(is_uneven) {
             notes.push(format!(
-                "EP{ep} does not divide {} experts, so the busiest GPU holds {experts_per_gpu}. Weight reads, memory \
-                 and a profile's times are for that GPU; communication, and compute at the peaks, are for the mean GPU.",
+                "EP{ep} does not divide {} experts, so the busiest GPU holds {experts_per_gpu}, and the layer waits for it.",
                 model.experts
             ));
         }
@@ -63,23 +63,15 @@ impl Planner {
     }
 
     fn profile_notes(&self, profile: &Profile, rows: &[Row]) -> Vec<String> {
-        let mut notes = Vec::new();
-        if profile.is_emulated() {
-            notes
-                .push("The profile is emulated: it shows that the harness works, and nothing about a real GPU.".into());
-        }
-        if profile.partial {
-            notes.push("The profile's run did not finish, so it has only some of the planned points.".into());
-        }
-        notes.extend(self.shape_note(profile));
-        notes.extend(self.range_notes(profile, rows));
+        let mut notes = Vec::from_iter(self.shape_note(profile));
+        notes.extend(self.range_note(profile, rows));
         notes.extend(knee_note(profile));
         notes.extend(set_aside_notes(profile));
         notes.extend(self.exchange_note(profile));
         if !profile.predictor.has_several_eps() {
             notes.push(
                 "The profile timed only one EP size, so it cannot tell the experts' time from costs that do not shrink \
-                 with their number. Large EPs therefore look faster than they are."
+                 with their number. No wider EP is picked; time a second size to compare them."
                     .into(),
             );
         }
@@ -104,29 +96,27 @@ impl Planner {
         }
     }
 
-    fn range_notes(&self, profile: &Profile, rows: &[Row]) -> impl Iterator<Item = String> {
+    fn range_note(&self, profile: &Profile, rows: &[Row]) -> Option<String> {
         let predictor = &profile.predictor;
         let swept = predictor.swept(&predictor.size_of(&self.model));
-        let left = swept.filter(|_| rows.iter().any(|row| row.times.basis == Basis::Extrapolated)).map(|swept| {
+        swept.filter(|_| rows.iter().any(|row| row.times.basis == Basis::Extrapolated)).map(|swept| {
             let [rows, experts] =
                 [swept.rows_per_expert, swept.experts].map(|(low, high)| format!("{} to {}", rows_text(low), rows_text(high)));
             format!(
                 "Extrapolated: the profile timed {rows} rows on {experts} experts, and a time outside that may miss its \
                  range."
             )
-        });
-        let no_points = "The profile holds a curve and no timed points, so times have no range; export it again.";
-        left.into_iter().chain((predictor.points == 0).then(|| no_points.into()))
+        })
     }
 
     fn exchange_note(&self, profile: &Profile) -> Option<String> {
-        let note = match (self.exchange, profile.scope) {
-            (Collective::AllToAll, _) if profile.took_all_tokens && profile.predictor.has_several_eps() => {
+        let note = match (self.exchange, profile.timed_scope) {
+            (Collective::AllToAll, _) if profile.includes_group_routing && profile.predictor.has_several_eps() => {
                 "The table timed one GPU routing all the group's tokens. Behind an all-to-all it routes only its own, so \
                  the fitted cost of the rest is taken off; --exchange allgather keeps it."
             }
             (Collective::AllGather, TimingScope::Gemm | TimingScope::Dispatched | TimingScope::Layer)
-                if !profile.took_all_tokens =>
+                if !profile.includes_group_routing =>
             {
                 "After an all-gather each GPU routes and quantises all the group's tokens, which the profile did not time."
             }
@@ -137,19 +127,21 @@ impl Planner {
 }
 
 fn knee_note(profile: &Profile) -> Option<String> {
-    let reasons = Vec::from_iter(profile.refused.iter().map(ToString::to_string)).join(", ");
-    let bound = profile.r_star_lower_bound.map(|bound| format!(" The kernel's own is at least {}.", rounded(bound)));
-    (!reasons.is_empty()).then(|| {
-        format!(
-            "The profile has no r* ({reasons}). Times come from its timed points, and r* here is the formula's.{}",
-            bound.unwrap_or_default()
-        )
-    })
+    let reasons = Vec::from_iter(profile.fit.reasons().iter().map(ToString::to_string)).join(", ");
+    let refusal = profile.fit.refusal()?;
+    let bounds = [("at most", refusal.upper_bound), ("at least", refusal.lower_bound)];
+    let bound =
+        bounds.into_iter().find_map(|(side, bound)| Some(format!(" The kernel's own is {side} {}.", rounded(bound?))));
+    let bound = bound.unwrap_or_default();
+    Some(format!(
+        "The profile has no r* ({reasons}). Times come from its timed points, and r* here is the formula's.{bound}"
+    ))
 }
 
 fn set_aside_notes(profile: &Profile) -> impl Iterator<Item = String> {
-    let series =
-        |own: &BrokenSeries| format!("{} at EP{}, {:.1} × slower", own.size.name(), rows_text(own.ep), own.slowdown);
+    let series = |broken: &BrokenSeries| {
+        format!("{} at EP{}, {:.1} × slower", broken.size.name(), rows_text(broken.ep), broken.slowdown)
+    };
     let kinds = [
         ("Unsound timings", profile.untrusted.clone()),
         (

@@ -9,6 +9,7 @@ use super::machine::Machine;
 use super::profile::Profile;
 use super::serving::{Collective, TokenRouting};
 use super::throughput::outcome::{ServingAdvice, ServingPoint, StepModel};
+use crate::record::caveat::Caveat;
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 use crate::spec::units::{Bytes, Micros};
@@ -74,13 +75,21 @@ pub struct Plan {
     pub(crate) step: Option<StepModel>,
     /// Work of a MoE layer that no time here includes.
     pub not_timed: Vec<String>,
-    /// What was assumed.
+    /// Those of the results that the timings and the links come from.
+    pub caveats: Vec<Caveat>,
+    /// The texts of the caveats, and what the plan assumed.
     pub notes: Vec<String>,
 }
 
 impl Plan {
     pub(crate) fn serving_pick(&self) -> Option<&ServingPoint> {
         self.serving.iter().find(|point| self.serving_advice.iter().any(|advice| advice.picks(point)))
+    }
+}
+
+impl Row {
+    pub(crate) fn is_possible(&self) -> bool {
+        self.reachable && self.supported && self.fits != Some(false)
     }
 }
 
@@ -110,6 +119,8 @@ pub struct Row {
     pub fits: Option<bool>,
     /// Whether the machine has the GPUs and the links for this group.
     pub reachable: bool,
+    /// False where a profile of one EP size would flatter this one, which is then never picked.
+    pub supported: bool,
     /// From the profile, or else the same as `peak`.
     #[serde(flatten)]
     pub times: Times,
@@ -160,7 +171,7 @@ pub struct Times {
     pub hidden_share: Option<f64>,
 }
 
-/// The EP to take for one token count. A pick is `None` when no EP is both reachable and fits in memory.
+/// The EP to take for one token count. A pick is `None` when no EP is reachable, supported and fits in memory.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Advice {
@@ -180,8 +191,6 @@ pub struct Advice {
     pub serial_ep: Option<u32>,
     /// The pick if communication overlaps the experts.
     pub overlapped_ep: Option<u32>,
-    /// The pick within the GPU's usual NVLink domain, where no topology was given.
-    pub usual_domain_ep: Option<u32>,
     /// Which EP to take and why, in words.
     pub reason: String,
 }

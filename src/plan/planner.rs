@@ -7,6 +7,7 @@ use super::machine::Machine;
 use super::profile::Profile;
 use super::serving::{Collective, TokenRouting};
 use super::throughput::demand::Demand;
+use crate::record::caveat::{Caveat, CaveatKind, add_new};
 use crate::spec::expert_load::ExpertLoad;
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
@@ -25,15 +26,13 @@ pub struct Planner {
     pub machine: Machine,
     /// Tokens per GPU and step; 32,768 and 256 unless changed.
     pub tokens: Vec<u32>,
-    /// The EP sizes to compare. If empty: 2, 4, … 128, or the sizes that the machine's GPUs allow.
+    /// The EP sizes to compare. If empty: 1, 2, 4, … 128, or the sizes that the machine's GPUs allow.
     pub eps: Vec<u32>,
-    /// How often a token goes to a GPU that holds several of its experts.
+    /// How often a token goes to a GPU that holds several of its experts; as engines do unless changed.
     pub copies: Copies,
-    /// A token crosses the NIC once for each NVLink domain, as in DeepEP's normal mode. This overrides `copies`.
-    pub dedup_nodes: bool,
     /// Tokens are dispatched as BF16 if this has BF16 activations, and else as FP8. If `None`, `precision` decides.
     pub dispatch: Option<Precision>,
-    /// Fitted links for a plan without a profile.
+    /// Fitted links, in place of any that the profile has.
     pub(crate) links: Option<Links>,
     /// How the GPUs exchange tokens; an all-to-all unless changed.
     pub exchange: Collective,
@@ -66,8 +65,7 @@ impl Planner {
             machine,
             tokens,
             eps,
-            copies: Copies::PerExpert,
-            dedup_nodes: false,
+            copies: Copies::Usual,
             dispatch: None,
             links: None,
             exchange: Collective::default(),
@@ -86,15 +84,21 @@ impl Planner {
 
     pub(super) fn origin(&self) -> Basis {
         match &self.profile {
-            Some(profile) if profile.is_emulated() => Basis::Emulated,
+            _ if self.caveats().iter().any(|caveat| caveat.kind == CaveatKind::Emulated) => Basis::Emulated,
             Some(profile) => profile.origin,
-            None if self.links.as_ref().is_some_and(|links| links.origin == Basis::Emulated) => Basis::Emulated,
             None => self.machine.peak_basis,
         }
     }
 
     pub(super) fn r_star(&self) -> f64 {
-        let knee = self.profile.as_ref().and_then(|profile| profile.knee);
-        knee.map_or(self.machine.peak.threshold(self.precision), |knee| knee.r_star)
+        let fitted = self.profile.as_ref().and_then(|profile| profile.fit.r_star());
+        fitted.unwrap_or(self.machine.peak.threshold(self.precision))
+    }
+
+    /// Those of the results that its timings and its links come from.
+    pub(super) fn caveats(&self) -> Vec<Caveat> {
+        let mut caveats = self.profile.as_ref().map(|profile| profile.caveats.clone()).unwrap_or_default();
+        add_new(&mut caveats, self.links.iter().flat_map(|links| links.caveats.clone()));
+        caveats
     }
 }

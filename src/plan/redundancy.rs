@@ -1,10 +1,11 @@
 //! How many slots each GPU gets, and the row that follows.
 
 use super::balance::{Balance, Redundant};
+use super::layer::LayerModel;
 use super::outcome::Row;
-use super::placed::PlacedStep;
 use super::planner::Planner;
 use super::times::GroupStep;
+use crate::spec::expert_load::{ExpertLoad, LayerLoad};
 use crate::spec::placement::Placement;
 use crate::spec::units::Bytes;
 
@@ -20,15 +21,18 @@ impl Planner {
         self.placed_row(tokens, ep, kv).0
     }
 
-    /// With the placement of each layer of the load, if there is one.
+    /// With the placement of each layer of the load.
     pub(super) fn placed_row(&self, tokens: u32, ep: u32, kv: Bytes) -> (Row, Vec<Placement>) {
         let asked = if let Redundant::AtLeast(count) = self.redundant { count } else { 0 };
         let fewest = self.step(tokens, ep, asked);
-        let Some(load) = &self.load else { return (self.even_row(fewest), Vec::new()) };
+        let load = match &self.load {
+            Some(load) => load,
+            None => &ExpertLoad::of_layer(LayerLoad::hot(self.model.experts, self.hot)),
+        };
         // The count is chosen, like the placement, without a look at the load that it is judged on.
         let known = self.placed_from.as_ref().unwrap_or(load);
         let place = |step| {
-            let placed = PlacedStep::new(self, step);
+            let placed = LayerModel::new(self, step);
             let placements = placed.place(known);
             (placed.row(&placements, known), placements, placed)
         };

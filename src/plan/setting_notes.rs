@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::outcome::Row;
 use super::planner::Planner;
+use super::profile::Profile;
 use super::serving::Collective;
-use crate::record::fit::TimingScope;
 use crate::spec::precision::Precision;
 use crate::spec::traffic::Copies;
 
@@ -28,44 +28,46 @@ impl Planner {
                 ));
             }
         };
-        let has_finer_scales = planned == Precision::Fp4Bf16 && own.contains("nvfp4");
-        let scales = if has_finer_scales { " NVFP4's finer scales make the weights 6% larger than shown." } else { "" };
-        Some(format!("The checkpoint is {own}{cause} {planned} is planned in its place.{scales}"))
+        Some(format!("The checkpoint is {own}{cause} {planned} is planned in its place."))
     }
 
     pub(super) fn topology_note(&self) -> String {
         let machine = &self.machine;
-        match (machine.network(), machine.domain) {
-            (_, Some(domain)) if machine.has_fitted_network => {
-                let nic = machine.nic_gbps.map(|nic| format!(", and never less than a NIC of {nic} needs"));
+        let domain = machine.domain.unwrap_or_default();
+        match machine.nic_gbps {
+            nic if machine.has_fitted_network => {
+                let nic = nic.map(|nic| format!(", and never less than a NIC of {nic} needs"));
                 format!(
                     "Groups beyond an NVLink domain of {domain} take the time of the links that were fitted across \
                      nodes{}. No group within it uses those links.",
                     nic.unwrap_or_default()
                 )
             }
-            (Some((domain, nic)), _) => {
-                format!("Tokens that leave an NVLink domain of {domain} take the NIC, at {nic} for each GPU.")
-            }
-            (None, Some(domain)) => format!(
+            Some(nic) => format!(
+                "Tokens that leave an NVLink domain of {domain} take the NIC, at {nic} for each GPU; --domain and \
+                 --nic-gbps describe another machine."
+            ),
+            None if !machine.has_link() => "No link is known, so the GPU serves alone; --link-gbps gives one.".into(),
+            None => format!(
                 "Only groups within the NVLink domain of {domain} are recommended; larger ones are timed as if on \
                  NVLink. --domain and --nic-gbps describe a larger machine."
             ),
-            (None, None) => {
-                "All GPUs are taken to share one NVLink domain; --domain and --nic-gbps change that.".into()
-            }
         }
     }
 
-    pub(super) fn traffic_notes(&self) -> impl Iterator<Item = String> {
-        let copies = match (self.dedup_nodes, self.machine.boundary()) {
+    pub(super) fn traffic_notes(&self, rows: &[Row]) -> impl Iterator<Item = String> {
+        let is_per_node = |row: &Row| self.copies_at(row.tokens, row.ep) == Copies::PerNode;
+        let copies = match self.copies {
             _ if self.exchange == Collective::AllGather => {
                 Some("Tokens are all-gathered and reduce-scattered, so each goes to every other GPU.")
             }
-            (true, Some(_)) => Some("A token crosses the NIC once for each NVLink domain, and reaches each GPU once."),
-            (true, None) => Some("A token is sent once to each GPU. No NIC is given, so none crosses between nodes."),
-            _ => (self.copies == Copies::PerGpu)
-                .then_some("A token is sent once to each GPU, however many of its experts are there."),
+            Copies::PerNode => Some("A token crosses the NIC once for each NVLink domain, and reaches each GPU once."),
+            Copies::PerGpu => Some("A token is sent once to each GPU, however many of its experts are there."),
+            Copies::Usual if rows.iter().any(is_per_node) => Some(
+                "In a prefill across NVLink domains, a token crosses the NIC once for each. Otherwise it is sent once to \
+                 each expert; --dedup changes both.",
+            ),
+            Copies::Usual | Copies::PerExpert => None,
         };
         let is_narrower = self.precision == Precision::Bf16 && !self.dispatches_bf16() && self.dispatch.is_none();
         let dispatch = is_narrower.then_some("Dispatch stays FP8, as in the checkpoint; --dispatch bf16 changes that.");
@@ -77,15 +79,10 @@ impl Planner {
     /// `None` for a plan from the peaks alone.
     pub(super) fn link_note(&self, rows: &[Row]) -> Option<String> {
         let joined = |names: BTreeSet<&str>| Vec::from_iter(names).join(" and ");
-        let fused = self.profile.as_ref().filter(|profile| profile.scope == TimingScope::Fused);
         let kernels = joined(rows.iter().filter_map(|row| row.times.link_kernel.as_deref()).collect());
-        if let Some(profile) = fused.filter(|_| kernels.is_empty()) {
-            let note = if profile.without_peers {
-                "The kernel was timed on one GPU, so whatever NVLink traffic it cannot hide is missing from the layer; \
-                 run it on several to include that."
-            } else {
-                "The kernel's time includes dispatch and combine over NVLink, so no link time is added for them."
-            };
+        if kernels.is_empty() && self.profile.as_ref().is_some_and(Profile::includes_links) {
+            let note =
+                "The kernel's time includes dispatch and combine over NVLink, so no link time is added for them.";
             return Some(note.into());
         }
         let Some(links) = self.fitted_links() else {

@@ -1,28 +1,33 @@
 //! The time of one slot at any load. A GPU's time is the sum over its slots.
 
+use std::sync::OnceLock;
+
 use super::planner::Planner;
 use super::predict::costs::TimeParts;
 use super::predict::predictor::Prediction;
 use super::predict::work::ExpertWork;
 use super::profile::Profile;
+use super::serving::Collective;
 use super::times::GroupStep;
-use crate::spec::expert_load::LayerLoad;
-use crate::spec::placement::Placement;
 use crate::spec::units::Micros;
 
-/// A profile is asked at loads this many to a doubling, from 2 to the power of `LOWEST_OCTAVE`.
+/// A profile is asked at loads this many to a doubling, from 2 to the power of `LOWEST_OCTAVE`. Even load is among them.
 const STEPS_PER_OCTAVE: f64 = 6.0;
 const LOWEST_OCTAVE: f64 = -6.0;
+/// Loads that differ by less than this share are the same but for rounding.
+const ROUNDING: f64 = 1e-9;
 
 pub struct SlotTimes<'a> {
     planner: &'a Planner,
     step: GroupStep,
-    /// By rising load, from 0: a GPU whose slots all have that load. Empty at the peaks.
-    predicted: Vec<(f64, Prediction)>,
+    /// `None` at the peaks.
+    profile: Option<&'a Profile>,
+    /// By rising load, from 0: a GPU whose slots all have that load. Each is predicted when it is first needed.
+    predicted: Vec<(f64, OnceLock<Prediction>)>,
 }
 
 /// What a layer waits for, of the GPUs of a group.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct SlowestGpu {
     /// `weight_read` and `compute` are each the longest on any GPU.
     pub parts: TimeParts,
@@ -34,30 +39,18 @@ pub struct SlowestGpu {
 
 impl<'a> SlotTimes<'a> {
     pub fn at_peak(planner: &'a Planner, step: GroupStep) -> Self {
-        Self { planner, step, predicted: Vec::new() }
+        Self { planner, step, profile: None, predicted: Vec::new() }
     }
 
     /// For loads up to `hottest`.
-    pub fn fitted(planner: &'a Planner, step: GroupStep, profile: &Profile, hottest: f64) -> Self {
-        let (own, held) = (Self::at_peak(planner, step), f64::from(step.slots));
-        let predict = |load: f64| {
-            let touched = own.touched(load);
-            profile.predictor.predict(&ExpertWork {
-                size: profile.predictor.size_of(&planner.model),
-                held,
-                touched: held * touched,
-                rows: (own.rows(load) / touched).max(1.0),
-                tokens: planner.routed_tokens(profile, step),
-            })
-        };
+    pub fn fitted(planner: &'a Planner, step: GroupStep, profile: &'a Profile, hottest: f64) -> Self {
         let powers = (LOWEST_OCTAVE * STEPS_PER_OCTAVE) as i32..=(hottest.log2() * STEPS_PER_OCTAVE).ceil() as i32;
-        let loads = powers.map(|power| (f64::from(power) / STEPS_PER_OCTAVE).exp2());
-        let mut predicted = Vec::from_iter(loads.map(|load| (load, predict(load))));
-        // A slot without rows leaves only its share of the overhead.
-        let lowest = &predicted[0].1;
-        let parts = TimeParts { overhead: lowest.parts.overhead, ..TimeParts::default() };
-        predicted.insert(0, (0.0, Prediction { parts, ..*lowest }));
-        Self { predicted, ..own }
+        let loads = [0.0].into_iter().chain(powers.map(|power| (f64::from(power) / STEPS_PER_OCTAVE).exp2()));
+        Self { planner, step, profile: Some(profile), predicted: loads.map(|load| (load, OnceLock::new())).collect() }
+    }
+
+    pub fn profile(&self) -> Option<&'a Profile> {
+        self.profile
     }
 
     fn rows(&self, load: f64) -> f64 {
@@ -69,34 +62,81 @@ impl<'a> SlotTimes<'a> {
         self.planner.routing.chance_of_row(self.rows(load), f64::from(self.step.tokens) * f64::from(self.step.ep))
     }
 
-    /// The predictions on either side of `load`.
-    pub fn around(&self, load: f64) -> &[(f64, Prediction)] {
-        let above = self.predicted.partition_point(|(own, _)| *own < load).max(1).min(self.predicted.len().max(2) - 1);
-        self.predicted.get(above - 1..=above).unwrap_or_default()
+    fn predict(&self, profile: &Profile, index: usize) -> &Prediction {
+        let (load, prediction) = &self.predicted[index];
+        prediction.get_or_init(|| {
+            if index == 0 {
+                // A slot without rows leaves only its share of the overhead.
+                let lowest = self.predict(profile, 1);
+                return Prediction {
+                    parts: TimeParts { overhead: lowest.parts.overhead, ..TimeParts::default() },
+                    ..*lowest
+                };
+            }
+            // Only a table's layer has routed all the group's tokens, and other timings have no such cost to take off.
+            let is_spared = profile.includes_group_routing && self.planner.exchange == Collective::AllToAll;
+            let (held, touched) = (f64::from(self.step.slots), self.touched(*load));
+            profile.predictor.predict(&ExpertWork {
+                size: profile.predictor.size_of(&self.planner.model),
+                held,
+                touched: held * touched,
+                rows: (self.rows(*load) / touched).max(1.0),
+                tokens: f64::from(self.step.tokens) * if is_spared { 1.0 } else { self.step.ep.into() },
+            })
+        })
+    }
+
+    /// The predictions on either side of `load`, and how far it lies from the first to the second.
+    pub fn around(&self, profile: &Profile, load: f64) -> ([&Prediction; 2], f64) {
+        let above = self.predicted.partition_point(|(known, _)| *known < load * (1.0 - ROUNDING));
+        let above = above.clamp(1, self.predicted.len() - 1);
+        let (low, high) = (self.predicted[above - 1].0, self.predicted[above].0);
+        if (load / high - 1.0).abs() <= ROUNDING {
+            return ([self.predict(profile, above); 2], 0.0);
+        }
+        ([above - 1, above].map(|index| self.predict(profile, index)), (load - low) / (high - low))
     }
 
     pub fn of(&self, load: f64) -> TimeParts {
-        let [(low, below), (high, above)] = self.around(load) else {
-            let Planner { model, precision, machine, .. } = self.planner;
-            let bytes = self.touched(load) * model.parameters() * precision.bytes_per_weight();
+        let Some(profile) = self.profile else {
+            let Planner { model, machine, .. } = self.planner;
+            let bytes = self.touched(load) * model.parameters() * self.planner.bytes_per_weight();
             return TimeParts::at_rates(machine.peak, bytes, 2.0 * model.parameters() * self.rows(load));
         };
-        let share = (load - low) / (high - low);
-        (below.parts.scaled(1.0 - share) + above.parts.scaled(share)).scaled(f64::from(self.step.slots).recip())
+        let at = |load: f64| {
+            let ([below, above], share) = self.around(profile, load);
+            (below.parts.scaled(1.0 - share) + above.parts.scaled(share)).scaled(f64::from(self.step.slots).recip())
+        };
+        // A kernel's time may dip at some row count, which a hot expert's varying rows cannot count on.
+        if load > 1.0 { at(load).slower(at(1.0)) } else { at(load) }
     }
 
-    pub fn slowest(&self, placement: &Placement, load: &LayerLoad) -> SlowestGpu {
-        let mut most = SlowestGpu { parts: TimeParts::default(), touched: 0.0, load: 0.0, hottest_slot: 0.0 };
+    fn of_gpu(&self, loads: &[f64]) -> TimeParts {
+        let slots = f64::from(self.step.slots);
+        let empty_slots = slots - loads.len() as f64;
+        let start = if empty_slots > 0.0 { self.of(0.0).scaled(empty_slots) } else { TimeParts::default() };
+        let sum =
+            loads.chunk_by(|a, b| a == b).fold(start, |sum, same| sum + self.of(same[0]).scaled(same.len() as f64));
+        // With every expert at work, uneven rows are never faster than even ones.
+        let has_floor =
+            self.profile.is_some() && empty_slots == 0.0 && loads.iter().all(|&load| self.touched(load) == 1.0);
+        if has_floor { sum.slower(self.of(loads.iter().sum::<f64>() / slots).scaled(slots)) } else { sum }
+    }
+
+    /// `gpus` has the load of each slot, GPU by GPU.
+    pub fn slowest(&self, gpus: &[Vec<f64>]) -> SlowestGpu {
+        let mut most = SlowestGpu::default();
         let (mut weight_read, mut compute) = (Micros(0.0), Micros(0.0));
-        for mut loads in placement.slot_loads(load) {
-            loads.resize(self.step.slots as usize, 0.0);
-            let parts = loads.iter().fold(TimeParts::default(), |sum, &load| sum + self.of(load));
-            (weight_read, compute) = (weight_read.max(parts.weight_read), compute.max(parts.compute));
+        for loads in gpus.chunk_by(|a, b| a == b).map(|same| &same[0]) {
+            let parts = self.of_gpu(loads);
+            weight_read = weight_read.max(parts.weight_read);
+            compute = compute.max(parts.compute);
             if parts.total() > most.parts.total() {
-                (most.parts, most.touched) = (parts, loads.iter().map(|&load| self.touched(load)).sum());
+                most.parts = parts;
+                most.touched = loads.iter().map(|&load| self.touched(load)).sum();
             }
             most.load = most.load.max(loads.iter().sum());
-            most.hottest_slot = loads.into_iter().fold(most.hottest_slot, f64::max);
+            most.hottest_slot = loads.iter().copied().fold(most.hottest_slot, f64::max);
         }
         SlowestGpu { parts: TimeParts { weight_read, compute, ..most.parts }, ..most }
     }

@@ -226,7 +226,7 @@ impl Evidence {
                 error,
                 "%",
                 Goal::Within(5.0),
-                "the plan's time for the unfused layer, over its own",
+                "the plan's largest error on an unfused layer that was withheld from it",
             ),
             judge(
                 "links_over_nccl",
@@ -301,8 +301,9 @@ impl Evidence {
         let kernel = subject(&other.measurement.setup);
         let gap = |point: &Point| {
             let same = runs.iter().flat_map(|run| points_of(run, kernel));
-            let same = same.filter(|own| (own.experts, own.rows_per_expert) == (point.experts, point.rows_per_expert));
-            middle(same.map(|own| off(own.time_us / point.time_us)))
+            let same =
+                same.filter(|other| (other.experts, other.rows_per_expert) == (point.experts, point.rows_per_expert));
+            middle(same.map(|other| off(other.time_us / point.time_us)))
         };
         furthest(points_of(other, kernel).filter_map(gap)).ok_or((Grade::Fail, "the runs share no point".into()))
     }
@@ -326,7 +327,7 @@ fn matrix_probe_share(run: &RunResult) -> Option<f64> {
 }
 
 fn native_rates(run: &RunResult) -> impl Iterator<Item = (Tbps, Tflops)> {
-    let native = run.measurement.setup.kernels.iter().filter(|kernel| kernel.role() == Role::Native);
+    let native = run.measurement.setup.kernels.iter().filter(|kernel| kernel.role == Role::Native);
     native.flat_map(|kernel| points_of(run, kernel)).map(|point| {
         let weights =
             f64::from(point.experts) * point.gemms.iter().map(|gemm| gemm.shape.weights() as f64).sum::<f64>();

@@ -31,7 +31,7 @@ pub enum Experiment {
 
 /// The kernel that the experiments time.
 pub fn subject(Setup { kernels, .. }: &Setup) -> &Kernel {
-    kernels.iter().find(|kernel| kernel.role() == Role::Reference).unwrap_or(&kernels[0])
+    kernels.iter().find(|kernel| kernel.role == Role::Reference).unwrap_or(&kernels[0])
 }
 
 /// What the experiments choose their points from.
@@ -112,11 +112,11 @@ impl Experiment {
             Self::Embedded if !kernel.compiled_shape => return Err("the sweeps ran the embedded kernels too".into()),
             Self::Embedded => Sweep { rows: both, jit: false, ..base },
             Self::LongSamples => Sweep { rows: light, sample_ms: (8.0 * base.sample_ms).min(100.0), ..base },
-            Self::Layers if kernel.role() == Role::Baseline => return Err(format!("{} has no layer", kernel.name)),
+            Self::Layers if kernel.role == Role::Baseline => return Err(format!("{} has no layer", kernel.name)),
             Self::Layers => {
                 let (scope, links) =
                     (vec![SweepScope::Gemm, SweepScope::Layer], LinkSweep { hot: 1.0, ..base.links.clone() });
-                Sweep { rows: both, scope, links, ..base }
+                Sweep { rows, scope, links, ..base }
             }
         };
         if sweep.rows.is_empty() {

@@ -28,6 +28,7 @@ use crate::record::result::{Failure, FailureKind, Origin, RESULT_FILE, RunResult
 use crate::record::{SCHEMA, StoreError, io_error};
 use crate::report::folder::write_report;
 use crate::report::privacy::publishable_json;
+use crate::result::BenchResult;
 use crate::spec::hardware::DeviceId;
 use crate::spec::input::InputError;
 
@@ -144,7 +145,7 @@ impl Qualifier<'_> {
         let is_final = self.evidence.sweeps.iter().skip(1).any(is_usable);
         if !is_final && (is_usable(&result) || !self.evidence.sweeps.iter().any(is_usable)) {
             write_publishable(&self.folder.join(RESULT_FILE), &result)?;
-            if let Err(error) = write_report(&result.clone().into(), self.folder) {
+            if let Err(error) = write_report(&BenchResult::new(result.clone()), self.folder) {
                 self.progress.warn(&format!("no report ({error}); `rstar report` draws it"));
             }
         }
@@ -173,8 +174,11 @@ impl Qualifier<'_> {
         let checks = diagnosis.devices.iter().flat_map(|device| &device.checks);
         self.failures.extend(checks.filter(|check| check.precision == swept).filter_map(Check::as_failure));
 
-        let is_whole = diagnosis.problems.iter().all(|problem| !problem.contains(TIME_LIMIT));
-        diagnosis.problems.retain(|problem| !problem.contains(TIME_LIMIT));
+        let is_whole = diagnosis.problems().iter().all(|problem| !problem.contains(TIME_LIMIT));
+        let of_devices = diagnosis.devices.iter_mut().map(|device| &mut device.findings);
+        for findings in of_devices.chain([&mut diagnosis.findings]) {
+            findings.retain(|finding| !finding.text.contains(TIME_LIMIT));
+        }
         let has_verdict = is_whole || !diagnosis.what_failed().is_empty();
         self.evidence.doctor = Some(if has_verdict { Ok(diagnosis) } else { Err(cut_short()) });
         Ok(())

@@ -50,9 +50,6 @@ pub struct LinkPoint {
     pub copies_per_token: f64,
     /// The median of the rounds' medians.
     pub time_us: Micros,
-    pub rounds_us: Vec<Micros>,
-    /// Empty for a run of schema 1.
-    #[serde(default)]
     pub rounds: Vec<Round>,
 }
 

@@ -26,8 +26,6 @@ pub struct Diagnosis {
     pub nccl_missing: Option<String>,
     pub cublaslt: Option<String>,
     pub links: Option<LinkDiagnosis>,
-    /// What kept something from being checked, with the fix.
-    pub problems: Vec<String>,
     pub duration_s: f64,
 }
 
@@ -93,8 +91,6 @@ pub struct DeviceDiagnosis {
     pub findings: Vec<Finding>,
     pub sensors: Option<Sensors>,
     pub tenant: Option<Tenant>,
-    /// Why some kernels are not offered.
-    pub notes: Vec<String>,
     pub checks: Vec<Check>,
 }
 
@@ -130,13 +126,22 @@ pub struct LinkCheck {
 }
 
 impl Diagnosis {
+    /// The findings that kept something from being checked, each with its subject.
+    pub fn problems(&self) -> Vec<String> {
+        let of_devices =
+            self.devices.iter().flat_map(|device| device.findings.iter().map(|finding| (&device.id, finding)));
+        let all = self.findings.iter().map(|finding| (&finding.topic, finding)).chain(of_devices);
+        let grave = all.filter(|(_, finding)| finding.verdict >= Verdict::Problem);
+        grave.map(|(subject, finding)| format!("{subject}: {}", finding.text)).collect()
+    }
+
     /// Each problem, and each GEMM variant that failed, in words.
     pub fn what_failed(&self) -> Vec<String> {
         let checks = self.devices.iter().flat_map(|device| &device.checks);
         let failed = checks.filter_map(|Check { kernel, precision, tile, failure, .. }| {
             Some(format!("{kernel} {precision} {tile} {}", (*failure)?))
         });
-        self.problems.iter().cloned().chain(failed).collect()
+        self.problems().into_iter().chain(failed).collect()
     }
 
     pub fn has_failures(&self) -> bool {

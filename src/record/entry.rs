@@ -74,7 +74,7 @@ pub struct Samples {
     pub times_us: Vec<Micros>,
     /// The positions of the samples taken while the device was throttled.
     pub throttled: Vec<usize>,
-    /// The device's timer over the host's, for the same work. `None` for the links of a schema 1 journal.
+    /// The device's timer over the host's, for the same work, where both were read.
     pub timer_ratio: Option<f64>,
     /// The share of the time since the visit before in which the GPU was replaying a graph.
     #[serde(default, skip_serializing_if = "Option::is_none")]

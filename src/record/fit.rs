@@ -7,108 +7,12 @@ use serde_plain::derive_display_from_serialize;
 
 use super::derived::Gap;
 use super::point::Series;
+pub use super::reason::{Doubt, Reason};
+use super::source::{Source, SweptRange};
 use crate::spec::field_error::FieldError;
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Micros, Tbps, Tflops, rounded};
-
-/// Why no r* is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Reason {
-    /// Every point's weights fit in the L2 cache, so memory was not measured.
-    WeightsFitL2,
-    /// Fewer than six row counts.
-    TooFewPoints,
-    /// Too few row counts lie well below the knee.
-    NoPlateau,
-    /// The knee is where the smallest token tile ends.
-    TileLimited,
-    /// The row counts stop before arithmetic dominates.
-    KneeNotReached,
-    /// No row count lies near the knee.
-    GapAtKnee,
-    /// A point beats the peak.
-    FasterThanPeak,
-    /// A fitted rate beats the peak.
-    FitAbovePeak,
-    /// The points do not follow the curve.
-    PoorFit,
-    /// The points leave r* too uncertain.
-    IntervalTooWide,
-    /// Something else was using the GPU.
-    GpuShared,
-    /// The GPU's timer disagrees with the host's.
-    TimerMismatch,
-    /// Other work took the cores of a CPU run, which is the likely cause of the other reasons.
-    HostBusy,
-    /// A table times the same points more than once, with different results.
-    RepeatsDisagree,
-    /// A table's balanced rows are slower than its skewed ones.
-    SlowerThanSkewed,
-    /// A run's rounds differ so much that noise explains its poor fit.
-    RoundsDisagree,
-}
-
-impl Reason {
-    /// Whether the timings themselves are wrong, rather than just unsuitable for a fit.
-    pub(crate) fn spoils_timings(self) -> bool {
-        matches!(self, Self::GpuShared | Self::TimerMismatch | Self::HostBusy)
-    }
-
-    /// Whether a table's rows are not what they claim to be, so that nothing may be read from them.
-    pub(crate) fn discredits_rows(self) -> bool {
-        matches!(self, Self::RepeatsDisagree | Self::SlowerThanSkewed)
-    }
-
-    /// What is wrong, and what to run instead.
-    pub fn advice(self) -> &'static str {
-        match self {
-            Self::WeightsFitL2 => "the weights fit in the cache, so memory was not measured; set `rotate = true`",
-            Self::TooFewPoints => "fewer than 6 row counts were measured; sweep more `rows`",
-            Self::NoPlateau => {
-                "fewer than 3 row counts lie on a plateau, so the weight read is not seen alone; \
-                 if `rows` lacks 1, 2 and 3, add them"
-            }
-            Self::TileLimited => {
-                "the knee is within 25% of the smallest token tile, so padding may hide the real one; \
-                 only a smaller tile can show it"
-            }
-            Self::KneeNotReached => "the rows stop before arithmetic dominates; sweep `rows` to 8 × the formula's r*",
-            Self::GapAtKnee => "the rows step by more than 4 × across the knee; add `rows` around it",
-            Self::FasterThanPeak => {
-                "a point beats the device's peak by over 5%, so its weights were cached or skipped; \
-                 check `rotate` and the catalogue entry"
-            }
-            Self::FitAbovePeak => {
-                "a fitted rate beats the device's peak by over 5%; sweep more `rows` and expert counts, \
-                 and check the catalogue entry"
-            }
-            Self::PoorFit => "the points do not follow one knee, as when the kernel changes with size",
-            Self::RoundsDisagree => "the rounds of a point differ widely; run `rstar run standard` on an idle machine",
-            Self::IntervalTooWide => {
-                "r* is uncertain by more than a factor of 1.5; run `rstar run standard`, which has more points"
-            }
-            Self::GpuShared => "something else was using the GPU; stop it, or pick another GPU with --device cuda:N",
-            Self::TimerMismatch => {
-                "the GPU's timer disagrees with the host's clock; run again on a less loaded host, \
-                 and report it if it stays"
-            }
-            Self::HostBusy => "the host was busy, which likely caused the other reasons; run again when it is idle",
-            Self::RepeatsDisagree => {
-                "repeats of a point disagree, so the rows are of more than one kernel, GPU or setting; \
-                 add a column that tells them apart"
-            }
-            Self::SlowerThanSkewed => {
-                "at large batches the balanced rows are slower than the kernel's skewed ones, so their routing \
-                 was not balanced, as when it is limited to groups of experts; take another table or shape"
-            }
-        }
-    }
-}
-
-derive_display_from_serialize!(Reason);
 
 /// A measured threshold.
 #[derive(Clone, Debug, PartialEq)]
@@ -122,14 +26,50 @@ pub struct Knee {
     pub achieved: Rates,
     /// The fixed cost.
     pub t0: Micros,
-    /// With a single expert count, a fixed cost is counted as low bandwidth, and the knee is only apparent.
+    /// Without expert counts far enough apart, a fixed cost is counted as low bandwidth, and the knee is only apparent.
     pub apparent_only: bool,
     /// The rest of what the fit tells.
     pub details: KneeDetails,
     /// The few points that the fit was made without.
     pub set_aside: Vec<StrayPoint>,
-    /// The token tile at whose edge the knee seems to lie. The true r* may then be lower.
-    pub tile_edge: Option<u32>,
+    /// The time to read one expert.
+    pub w: Micros,
+}
+
+impl Knee {
+    /// `None` where the experts' size is not known.
+    pub(crate) fn rates(&self) -> Option<Rates> {
+        Some(self.achieved).filter(|&rates| rates != NO_RATES)
+    }
+}
+
+/// What bounds an r* that is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BoundBasis {
+    /// At most the fitted knee, which padding or overhead has moved up.
+    Knee,
+    /// At most the fastest point's time over that which the last rows each add.
+    Slope,
+    /// At least the plateau's time over the fastest point's for each row.
+    Plateau,
+    /// At least the formula's r* for the fastest point's arithmetic and the datasheet's bandwidth.
+    Peak,
+}
+
+/// Those of experts whose size is not known. They are stored as `null`.
+const NO_RATES: Rates = Rates { tbps: Tbps(0.0), tflops: Tflops(0.0) };
+
+mod null_for_zero {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<T: Serialize + Default + PartialEq, S: Serializer>(rate: &T, to: S) -> Result<S::Ok, S::Error> {
+        Some(rate).filter(|&rate| *rate != T::default()).serialize(to)
+    }
+
+    pub fn deserialize<'a, T: Deserialize<'a> + Default, D: Deserializer<'a>>(from: D) -> Result<T, D::Error> {
+        Option::deserialize(from).map(Option::unwrap_or_default)
+    }
 }
 
 /// A point that is far from the curve.
@@ -161,7 +101,7 @@ impl fmt::Display for StrayPoint {
 pub struct Refusal {
     /// Never empty.
     pub reasons: Vec<Reason>,
-    /// Where the smallest tile or the lack of a plateau hides r*, it is at most this.
+    /// Where padding, overhead or the lack of a plateau hides r*, it is at most this.
     pub upper_bound: Option<f64>,
     /// Where the rows stop short of the knee, r* is at least this.
     pub lower_bound: Option<f64>,
@@ -169,11 +109,29 @@ pub struct Refusal {
     pub furthest: Vec<StrayPoint>,
     /// What the curve shows, where its shape is the kernel's own.
     pub finding: Option<String>,
+    /// The usual token tile at whose edge the knee lies, where the kernel's own are not known.
+    pub tile_edge: Option<u32>,
+    pub(crate) bound_basis: Option<BoundBasis>,
+}
+
+impl Refusal {
+    pub(crate) fn of(reasons: Vec<Reason>) -> Self {
+        let (upper_bound, lower_bound, furthest) = (None, None, Vec::new());
+        Self { reasons, upper_bound, lower_bound, furthest, finding: None, tile_edge: None, bound_basis: None }
+    }
+
+    /// In place of any bound that it had.
+    pub(crate) fn set_bound(&mut self, basis: BoundBasis, bound: Option<f64>) {
+        let is_upper = matches!(basis, BoundBasis::Knee | BoundBasis::Slope);
+        self.upper_bound = bound.filter(|_| is_upper);
+        self.lower_bound = bound.filter(|_| !is_upper);
+        self.bound_basis = bound.map(|_| basis);
+    }
 }
 
 impl From<Reason> for Refusal {
     fn from(reason: Reason) -> Self {
-        Self { reasons: vec![reason], upper_bound: None, lower_bound: None, furthest: Vec::new(), finding: None }
+        Self::of(vec![reason])
     }
 }
 
@@ -188,8 +146,10 @@ pub struct KneeDetails {
     /// The rows that give 90% of the asymptotic throughput.
     pub r90: f64,
     /// The highest weight bandwidth of any point.
+    #[serde(with = "null_for_zero")]
     pub best_tbps: Tbps,
     /// The highest arithmetic rate of any point.
+    #[serde(with = "null_for_zero")]
     pub best_tflops: Tflops,
     /// Each expert count, with the knee that its curve alone would suggest.
     pub apparent_knees: Vec<(f64, f64)>,
@@ -232,6 +192,9 @@ pub struct Fit {
     /// Known only for rstar's own runs.
     #[serde(flatten)]
     pub series: Option<Series>,
+    /// `None` in a run, whose curves are found by their kernel and series.
+    #[serde(flatten)]
+    pub of_table: Option<FittedTable>,
     #[serde(flatten)]
     pub outcome: FitOutcome,
     /// The Student-t 95% interval of r* over rounds.
@@ -245,10 +208,21 @@ pub struct Fit {
     /// The EP size from which decode is past the threshold.
     pub ep_min: Option<f64>,
     pub ep_min_formula: Option<f64>,
-    /// Whether only one expert count was timed, so that the fixed cost cannot be told from the weight read.
+    /// Whether the expert counts are too few or too close to tell the fixed cost from the weight read.
     pub apparent_only: bool,
     /// Known where both ceilings were measured.
     pub gap: Option<Gap>,
+}
+
+/// The entry of `curves` that a fit was made from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FittedTable {
+    #[serde(flatten)]
+    pub source: Source,
+    pub shape: String,
+    /// Its position.
+    pub curve: usize,
+    pub swept: Option<SweptRange>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -261,6 +235,19 @@ pub enum FitOutcome {
 impl Fit {
     pub fn knee(&self) -> Option<&Knee> {
         if let FitOutcome::Fitted(knee) = &self.outcome { Some(knee) } else { None }
+    }
+
+    pub fn refusal(&self) -> Option<&Refusal> {
+        if let FitOutcome::Refused(refusal) = &self.outcome { Some(refusal) } else { None }
+    }
+
+    /// The achieved rates, where there is a knee and the experts' size is known.
+    pub fn rates(&self) -> Option<Rates> {
+        self.knee()?.rates()
+    }
+
+    pub fn has_doubt(&self, doubt: Doubt) -> bool {
+        self.reasons().iter().any(|reason| reason.doubt() == doubt)
     }
 
     pub fn r_star(&self) -> Option<f64> {
@@ -284,24 +271,26 @@ impl Fit {
 
     /// Why it was refused. Empty if it was not.
     pub fn reasons(&self) -> &[Reason] {
-        if let FitOutcome::Refused(refusal) = &self.outcome { &refusal.reasons } else { &[] }
+        self.refusal().map_or(&[], |refusal| &refusal.reasons)
     }
 }
 
-/// A [`FitOutcome`] as schema 1 stores it: every key is present, and `null` where it does not apply.
+/// A [`FitOutcome`] as it is stored: every key is present, and `null` where it does not apply.
 #[derive(Default, Serialize, Deserialize)]
 pub struct OutcomeKeys {
     r_star: Option<f64>,
     interval: Option<(f64, f64)>,
     r_star_upper_bound: Option<f64>,
     r_star_lower_bound: Option<f64>,
+    bound_basis: Option<BoundBasis>,
     tile_edge: Option<u32>,
+    low_plateau: bool,
+    w_us: Option<Micros>,
     tbps: Option<Tbps>,
     tflops: Option<Tflops>,
     t0_us: Option<Micros>,
     refused: Vec<Reason>,
     details: Option<KneeDetails>,
-    #[serde(default)]
     stray_points: Vec<StrayPoint>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     finding: Option<String>,
@@ -310,23 +299,26 @@ pub struct OutcomeKeys {
 impl From<FitOutcome> for OutcomeKeys {
     fn from(outcome: FitOutcome) -> Self {
         match outcome {
-            FitOutcome::Fitted(Knee { r_star, interval, achieved, t0, details, set_aside, tile_edge, .. }) => Self {
-                stray_points: set_aside,
-                tile_edge,
-                r_star: Some(r_star),
-                interval: Some(interval),
-                tbps: Some(achieved.tbps),
-                tflops: Some(achieved.tflops),
-                t0_us: Some(t0),
-                details: Some(details),
+            FitOutcome::Fitted(knee) => Self {
+                r_star: Some(knee.r_star),
+                interval: Some(knee.interval),
+                w_us: Some(knee.w),
+                tbps: knee.rates().map(|rates| rates.tbps),
+                tflops: knee.rates().map(|rates| rates.tflops),
+                t0_us: Some(knee.t0),
+                details: Some(knee.details),
+                stray_points: knee.set_aside,
                 ..Self::default()
             },
-            FitOutcome::Refused(Refusal { reasons, upper_bound, lower_bound, furthest, finding }) => Self {
-                finding,
-                refused: reasons,
-                r_star_upper_bound: upper_bound,
-                r_star_lower_bound: lower_bound,
-                stray_points: furthest,
+            FitOutcome::Refused(refusal) => Self {
+                low_plateau: refusal.reasons.contains(&Reason::LowPlateau),
+                refused: refusal.reasons,
+                r_star_upper_bound: refusal.upper_bound,
+                r_star_lower_bound: refusal.lower_bound,
+                bound_basis: refusal.bound_basis,
+                tile_edge: refusal.tile_edge,
+                stray_points: refusal.furthest,
+                finding: refusal.finding,
                 ..Self::default()
             },
         }
@@ -337,7 +329,7 @@ impl TryFrom<OutcomeKeys> for FitOutcome {
     type Error = FieldError;
 
     fn try_from(keys: OutcomeKeys) -> Result<Self, FieldError> {
-        let OutcomeKeys { r_star, interval, tbps, tflops, t0_us, refused, details, tile_edge, stray_points, .. } = keys;
+        let OutcomeKeys { r_star, interval, tbps, tflops, t0_us, refused, details, stray_points, .. } = keys;
         if !refused.is_empty() {
             let given = [r_star.and(Some("r_star")), interval.and(Some("interval")), tbps.and(Some("tbps"))];
             let more = [tflops.and(Some("tflops")), t0_us.and(Some("t0_us")), details.and(Some("details"))];
@@ -349,26 +341,39 @@ impl TryFrom<OutcomeKeys> for FitOutcome {
                     lower_bound: keys.r_star_lower_bound,
                     furthest: stray_points,
                     finding: keys.finding,
+                    tile_edge: keys.tile_edge,
+                    bound_basis: keys.bound_basis,
                 })),
             };
         }
         let missing = |key| FieldError::new(key, "is missing, and `refused` gives no reason");
-        let (r_star, (low, high)) = (r_star.ok_or(missing("r_star"))?, interval.ok_or(missing("interval"))?);
-        let achieved = Rates { tbps: tbps.ok_or(missing("tbps"))?, tflops: tflops.ok_or(missing("tflops"))? };
-        let (t0, details) = (t0_us.ok_or(missing("t0_us"))?, details.ok_or(missing("details"))?);
+        let r_star = r_star.ok_or(missing("r_star"))?;
+        let (low, high) = interval.ok_or(missing("interval"))?;
         if !(low..=high).contains(&r_star) {
             return Err(FieldError::new("r_star", format!("is {r_star:?}, outside its `interval` of {low} to {high}")));
         }
-        let apparent_only = details.apparent_knees.len() == 1;
+        let achieved = match (tbps, tflops) {
+            (None, None) => NO_RATES,
+            _ => Rates { tbps: tbps.ok_or(missing("tbps"))?, tflops: tflops.ok_or(missing("tflops"))? },
+        };
+        let details = details.ok_or(missing("details"))?;
         Ok(Self::Fitted(Knee {
             r_star,
             interval: (low, high),
             achieved,
-            t0,
-            apparent_only,
+            w: keys.w_us.ok_or(missing("w_us"))?,
+            t0: t0_us.ok_or(missing("t0_us"))?,
+            apparent_only: !separates_fixed_cost(details.apparent_knees.iter().map(|&(experts, _)| experts)),
             details,
             set_aside: stray_points,
-            tile_edge,
         }))
     }
+}
+
+/// Whether these expert counts are far enough apart to tell a fixed cost from the experts' own time.
+pub fn separates_fixed_cost(counts: impl Iterator<Item = f64>) -> bool {
+    /// Nearer than this, a 1% error in a time moves the fixed cost by over 5% of that time.
+    const LEAST_RATIO: f64 = 1.25;
+    let (least, most) = counts.fold((f64::INFINITY, 0.0_f64), |(least, most), next| (least.min(next), most.max(next)));
+    most >= LEAST_RATIO * least
 }

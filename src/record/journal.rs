@@ -1,6 +1,5 @@
 //! The journal: one JSON line for each thing learned, written as it is learned.
 
-mod schema_1;
 mod soundness;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
@@ -11,9 +10,9 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use self::schema_1::OldEntry;
 use super::communication::Topology;
 use super::entry::Entry;
+use super::migrate::{self, journal::OldEntry};
 use super::result::RESULT_FILE;
 use super::setup::Setup;
 use super::{StoreError, io_error};
@@ -154,7 +153,9 @@ impl Journal {
         if schema > SCHEMA {
             return Err(self.damaged(1, format!("it has schema {schema}, and this rstar reads up to {SCHEMA}")));
         }
-        let Header { started_unix_s, setup, .. } = self.parse(first)?;
+        let mut header: serde_json::Value = self.parse(first)?;
+        header.get_mut("setup").into_iter().for_each(migrate::setup::migrate);
+        let Header { started_unix_s, setup, .. } = self.parse((header.to_string().as_bytes(), first.1))?;
         let first_regime =
             setup.regimes().first().copied().ok_or_else(|| self.damaged(1, "`regimes` is empty".into()))?;
         self.started_unix_s = started_unix_s;

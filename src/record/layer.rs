@@ -82,6 +82,8 @@ pub struct LayerCase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PredictedFrom {
+    /// The plan's time from the same layer on one GPU, without the point that it predicts.
+    Layer,
     /// The plan's time from the run's GEMM sweep.
     Gemms,
     /// The layer's own two GEMMs, each timed alone.
@@ -130,10 +132,15 @@ impl LayerKernel {
     pub fn are_alike(first: &[Self], second: &[Self]) -> bool {
         let is_alike = |(one, other): (&Self, &Self)| {
             let bare = |kernel: &Self| {
-                (Self { adapter: None, ..kernel.clone() }, kernel.adapter.as_ref().map(|own| own.sha256.clone()))
+                (
+                    Self { adapter: None, ..kernel.clone() },
+                    kernel.adapter.as_ref().map(|adapter| adapter.sha256.clone()),
+                )
             };
             let has_same_versions = |(one, other): (&Adapter, &Adapter)| {
-                one.packages.iter().all(|(name, version)| other.packages.get(name).is_none_or(|own| own == version))
+                one.packages.iter().all(|(name, version)| {
+                    other.packages.get(name).is_none_or(|other_version| other_version == version)
+                })
             };
             bare(one) == bare(other) && one.adapter.as_ref().zip(other.adapter.as_ref()).is_none_or(has_same_versions)
         };
@@ -156,7 +163,7 @@ impl LayerPoint {
 
 impl LayerCase {
     /// The same rank on one GPU, without links.
-    pub fn played(&self) -> Self {
+    pub fn single_gpu(&self) -> Self {
         Self { on_peers: false, ..self.clone() }
     }
 
@@ -173,5 +180,21 @@ impl fmt::Display for LayerCase {
             true => write!(f, "a layer of {tokens} tokens on each of {ep} GPUs"),
             false => write!(f, "one rank of EP{ep}, {rows} rows on {experts} experts"),
         }
+    }
+}
+
+/// The share of its communication that a fused kernel hid in one timed layer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HiddenShare {
+    pub kernel: String,
+    pub ep: u32,
+    pub tokens: u32,
+    pub share: f64,
+}
+
+impl HiddenShare {
+    pub fn of(point: &LayerPoint) -> Option<Self> {
+        let case = &point.case;
+        Some(Self { kernel: case.kernel.clone(), ep: case.ep, tokens: case.tokens, share: point.hidden_share? })
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::source::{Payload, Source};
 use crate::spec::input::InputError;
 use crate::spec::units::{Gbps, Micros};
 
@@ -37,6 +38,11 @@ pub struct Link {
     pub nodes: Option<u32>,
     #[serde(flatten)]
     pub fit: LinkFit,
+    /// With `payload`, it finds the link's points in `transfers`. `None` in a run.
+    #[serde(flatten)]
+    pub source: Option<Source>,
+    #[serde(flatten)]
+    pub payload: Payload,
 }
 
 /// What a link was timed doing. It is stored as one word, such as `dispatch_dedup_hot`.
@@ -48,8 +54,6 @@ pub struct LinkOp {
     pub is_dedup: bool,
     /// One expert was picked far more often than the others.
     pub is_hot: bool,
-    /// The name starts with `alltoall_`, as in TensorRT-LLM's tables.
-    pub has_prefix: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,7 +67,7 @@ pub enum Direction {
 impl LinkOp {
     /// Under even routing, and without deduplication.
     pub fn plain(direction: Direction) -> Self {
-        Self { direction, is_dedup: false, is_hot: false, has_prefix: false }
+        Self { direction, is_dedup: false, is_hot: false }
     }
 
     /// The operation that brings back what this one sends out. `None` for a combine.
@@ -83,8 +87,7 @@ impl fmt::Display for LinkOp {
             Direction::Combine => "combine",
             Direction::Dispatch => "dispatch",
         };
-        let parts =
-            [(self.has_prefix, "alltoall_"), (true, direction), (self.is_dedup, "_dedup"), (self.is_hot, "_hot")];
+        let parts = [(true, direction), (self.is_dedup, "_dedup"), (self.is_hot, "_hot")];
         parts.into_iter().filter(|(applies, _)| *applies).try_for_each(|(_, part)| f.write_str(part))
     }
 }
@@ -99,10 +102,9 @@ impl TryFrom<String> for LinkOp {
     type Error = InputError;
 
     fn try_from(name: String) -> Result<Self, InputError> {
-        let (has_prefix, is_dedup, is_hot) =
-            (name.starts_with("alltoall_"), name.contains("_dedup"), name.ends_with("_hot"));
+        let (is_dedup, is_hot) = (name.contains("_dedup"), name.ends_with("_hot"));
         let candidates = [Direction::Both, Direction::Combine, Direction::Dispatch];
-        let mut candidates = candidates.into_iter().map(|direction| Self { direction, is_dedup, is_hot, has_prefix });
+        let mut candidates = candidates.into_iter().map(|direction| Self { direction, is_dedup, is_hot });
         let unknown = || InputError::unknown("operation", &name, ["alltoall", "dispatch", "combine"]);
         candidates.find(|op| op.to_string() == name).ok_or_else(unknown)
     }

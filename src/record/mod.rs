@@ -1,6 +1,7 @@
 //! Everything that is stored: the result and the journal that leads to it.
 
 pub mod case;
+pub mod caveat;
 pub mod communication;
 pub mod derived;
 pub mod diagnosis;
@@ -9,24 +10,27 @@ pub mod failure;
 #[cfg(feature = "cli")]
 pub mod file;
 pub mod fit;
-pub mod imported;
 pub mod journal;
 pub mod layer;
 pub mod link;
+pub mod migrate;
 pub mod point;
 pub mod preview;
 pub mod qualification;
+mod reason;
 pub mod repeats;
 pub mod result;
 pub mod setup;
 pub mod soundness;
+pub mod source;
 pub mod stored;
+pub mod tables;
 pub mod tenant;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// The version of `result.json`. The journal has its own.
+/// The version of what commands print as JSON. A result and a journal each have their own.
 pub const SCHEMA: u32 = 1;
 
 #[derive(Debug, thiserror::Error)]

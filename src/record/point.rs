@@ -71,7 +71,8 @@ pub struct Round {
     pub samples: usize,
     pub throttled_samples: usize,
     pub launches_per_sample: u32,
-    pub timer_ratio: f64,
+    /// The device's timer over the host's, where both were read.
+    pub timer_ratio: Option<f64>,
     /// The share of the time since the visit before in which the GPU was replaying a graph.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub busy_share: Option<f64>,

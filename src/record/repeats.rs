@@ -1,6 +1,6 @@
 //! Whether several timings of one point may be merged into their median.
 
-use super::imported::ImportedPoint;
+use super::tables::TablePoint;
 use crate::spec::units::Micros;
 
 /// A place, which is rows and experts or else bytes, and a time taken there.
@@ -36,7 +36,7 @@ impl Agreement {
     }
 }
 
-pub fn of_points(points: &[ImportedPoint]) -> Vec<Sample> {
+pub fn of_points(points: &[TablePoint]) -> Vec<Sample> {
     points.iter().map(|point| ([point.rows_per_expert, point.experts], point.time_us)).collect()
 }
 

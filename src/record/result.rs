@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_plain::derive_display_from_serialize;
 use statrs::statistics::{Data, OrderStatistics};
 
+use super::caveat::{Caveat, CaveatKind, add_new};
 use super::communication::{Communication, GroupSummary, NodeGpu};
 use super::derived::{NativeSpeed, ProbeCeilings, Slowdown};
 pub use super::failure::{Failure, FailureKind};
@@ -22,6 +23,7 @@ use crate::spec::threshold::Rates;
 use crate::spec::units::{Tbps, Tflops};
 
 pub const RESULT_FILE: &str = "result.json";
+pub const RESULT_SCHEMA: u32 = 2;
 /// The GPU's time over the host's, which also holds the launch and the wait for it.
 const TRUE_TIMER: RangeInclusive<f64> = 0.8..=1.05;
 
@@ -33,14 +35,18 @@ pub enum Origin {
     Emulated,
 }
 
+/// The one layout of runs, imports and profiles. `T` is what its fits were made from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RunResult {
+pub struct StoredResult<T> {
     pub schema: u32,
     pub origin: Origin,
     /// The headline comes first.
     pub fits: Vec<Fit>,
     /// All-to-all fits. A single device has none.
     pub links: Vec<Link>,
+    pub caveats: Vec<Caveat>,
+    /// The texts of the caveats, but for those that other keys tell.
+    pub warnings: Vec<String>,
     /// How many GPUs could write to each other's memory, where links were measured.
     pub domain: Option<u32>,
     pub groups: Vec<GroupSummary>,
@@ -48,8 +54,10 @@ pub struct RunResult {
     pub native_speed: Option<NativeSpeed>,
     pub slowdowns: Vec<Slowdown>,
     #[serde(flatten)]
-    pub measurement: Measurement,
+    pub measurement: T,
 }
+
+pub type RunResult = StoredResult<Measurement>;
 
 /// What a sweep found, before any fitting.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +79,8 @@ pub struct Measurement {
     pub failures: Vec<Failure>,
     /// What stopped the run, or went wrong with links or on other GPUs.
     pub faults: Vec<String>,
+    /// The result stores them among its caveats.
+    #[serde(skip)]
     pub warnings: Vec<String>,
     /// With `--device all`, each GPU beside the others.
     pub node: Vec<NodeGpu>,
@@ -94,7 +104,58 @@ impl Origin {
     }
 }
 
-impl RunResult {
+impl<T> StoredResult<T> {
+    /// With no fits yet.
+    pub fn new(origin: Origin, caveats: Vec<Caveat>, measurement: T) -> Self {
+        let has_own_key = |caveat: &&Caveat| match caveat.kind {
+            CaveatKind::Emulated => origin == Origin::Emulated,
+            kind => matches!(kind, CaveatKind::Partial | CaveatKind::Tenant),
+        };
+        let warnings = caveats.iter().filter(|caveat| !has_own_key(caveat)).map(|caveat| caveat.text.clone()).collect();
+        let result = Self {
+            schema: RESULT_SCHEMA,
+            origin,
+            fits: Vec::new(),
+            links: Vec::new(),
+            caveats,
+            warnings,
+            domain: None,
+            groups: Vec::new(),
+            probe_ceilings: ProbeCeilings::default(),
+            native_speed: None,
+            slowdowns: Vec::new(),
+            measurement,
+        };
+        result.with_origin(origin)
+    }
+
+    pub fn with_origin(mut self, origin: Origin) -> Self {
+        add_new(&mut self.caveats, (origin == Origin::Emulated).then(Caveat::emulated));
+        Self { origin, ..self }
+    }
+
+    /// The same result around another `measurement`.
+    pub fn around<U>(&self, measurement: U) -> StoredResult<U> {
+        StoredResult {
+            schema: self.schema,
+            origin: self.origin,
+            fits: self.fits.clone(),
+            links: self.links.clone(),
+            caveats: self.caveats.clone(),
+            warnings: self.warnings.clone(),
+            domain: self.domain,
+            groups: self.groups.clone(),
+            probe_ceilings: self.probe_ceilings,
+            native_speed: self.native_speed.clone(),
+            slowdowns: self.slowdowns.clone(),
+            measurement,
+        }
+    }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> StoredResult<U> {
+        self.around(()).around(change(self.measurement))
+    }
+
     pub fn headline_r_star(&self) -> Option<f64> {
         self.fits.first()?.r_star()
     }
@@ -103,7 +164,7 @@ impl RunResult {
 /// The GPU's timer over the host's clock. A broken timer is off in every round, while a busy host only lowers some
 /// ratios, so this is the 90th percentile.
 fn timer_ratio<'a>(rounds: impl Iterator<Item = &'a Round>) -> Option<f64> {
-    let ratios: Vec<_> = rounds.map(|round| round.timer_ratio).collect();
+    let ratios: Vec<_> = rounds.filter_map(|round| round.timer_ratio).collect();
     (!ratios.is_empty()).then(|| Data::new(ratios).quantile(0.9))
 }
 
@@ -155,8 +216,8 @@ impl Measurement {
     /// [`Self::end_rates`] of the first kernel's even layers on one device.
     fn layer_end_rates(&self) -> Option<Rates> {
         let (kernel, regime) = (self.setup.layer_kernels.first()?, *self.setup.regimes().first()?);
-        let is_own = |LayerPoint { case, regime: own, .. }: &&LayerPoint| {
-            (&case.kernel, *own, case.routing, case.on_peers) == (&kernel.name, regime, Routing::Even, false)
+        let is_own = |LayerPoint { case, regime: timed_regime, .. }: &&LayerPoint| {
+            (&case.kernel, *timed_regime, case.routing, case.on_peers) == (&kernel.name, regime, Routing::Even, false)
         };
         let own = || self.layers.iter().filter(is_own);
         let first = own().min_by_key(|point| (Reverse(point.case.experts), point.case.rows))?;

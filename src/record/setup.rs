@@ -1,6 +1,5 @@
 //! The circumstances of a run: all that is needed to repeat it.
 
-use num_integer::lcm;
 use serde::{Deserialize, Serialize};
 
 use super::layer::LayerKernel;
@@ -16,15 +15,9 @@ use crate::spec::units::{Bytes, Mhz, Tbps, Tflops};
 /// The version of the way in which times are taken. It rises with every change that moves them on an unchanged machine.
 pub const METHOD: u32 = 2;
 
-/// That of a result which names none.
-fn first_method() -> u32 {
-    1
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub build: Build,
-    #[serde(default = "first_method")]
     pub method: u32,
     pub device: Hardware,
     /// What could be allocated on a GPU when the run first started. A resumed run keeps it, and so keeps its points.
@@ -38,9 +31,6 @@ pub struct Setup {
     pub kernels: Vec<Kernel>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub layer_kernels: Vec<LayerKernel>,
-    /// False in older results, whose kernels all ran one shape that each could take.
-    #[serde(default)]
-    pub pads_each_kernel: bool,
     pub config_name: String,
     pub config: Sweep,
 }
@@ -60,12 +50,8 @@ impl Setup {
 
     /// The shape that `kernel` really runs. A curve over several kernels, such as `best`, has the first one's.
     pub fn padded_shape(&self, kernel: &str, gemm: Gemm) -> GemmShape {
-        let own = self.kernels.iter().find(|own| own.name == kernel).or(self.kernels.first());
-        let padders =
-            self.kernels.iter().filter(|other| !self.pads_each_kernel || own.is_some_and(|own| own.name == other.name));
-        let common = |a: GemmShape, b: GemmShape| GemmShape { n: lcm(a.n, b.n), k: lcm(a.k, b.k) };
-        let multiple = padders.map(|kernel| kernel.shape_multiple).fold(GemmShape { n: 1, k: 1 }, common);
-        self.model.shape(gemm).padded_to(multiple)
+        let padder = self.kernels.iter().find(|known| known.name == kernel).or(self.kernels.first());
+        self.model.shape(gemm).padded_to(padder.map_or(GemmShape { n: 1, k: 1 }, |kernel| kernel.shape_multiple))
     }
 
     /// The weights that one expert holds for `kernel`, padding included.
@@ -159,13 +145,13 @@ impl Setup {
 
 /// A reading that NVML gave to only one of the two is no difference.
 fn is_same_device(first: &Hardware, second: &Hardware) -> bool {
-    let filled = |own: &Hardware, other: &Hardware| {
-        let mut own = own.clone();
-        if let Some((gpu, other)) = own.gpu.as_mut().zip(other.gpu.clone()) {
+    let filled = |hardware: &Hardware, other: &Hardware| {
+        let mut hardware = hardware.clone();
+        if let Some((gpu, other)) = hardware.gpu.as_mut().zip(other.gpu.clone()) {
             (gpu.driver, gpu.power_limit_w) =
                 (gpu.driver.take().or(other.driver), gpu.power_limit_w.or(other.power_limit_w));
         }
-        own
+        hardware
     };
     filled(first, second) == filled(second, first)
 }

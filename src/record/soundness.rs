@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::fit::{Fit, FitOutcome, TimingScope};
-use super::imported::{ImportedCurve, ImportedFit, ImportedResult, TransferKey};
 use super::layer::LayerPoint;
 use super::link::Link;
 use super::point::{Point, TileChoice};
-use super::result::RunResult;
+use super::result::{RunResult, StoredResult};
 use super::setup::Setup;
+use super::tables::{TableCurve, Tables, TransferKey};
 use crate::spec::catalogue::Datasheet;
-use crate::spec::field_error::{Checked, each, positive, require, within};
+use crate::spec::field_error::{Checked, FieldError, each, positive, require, within};
 use crate::spec::limits::{LONGEST_LIST, MOST_CURVES, MOST_POINTS};
 use crate::spec::model::{GemmShape, Model};
 use crate::spec::threshold::Rates;
@@ -21,9 +21,9 @@ pub fn check_run(result: &RunResult) -> Checked {
     each("fits", &result.fits, |fit| {
         let layer = setup.layer_kernel(&fit.kernel).filter(|_| fit.scope != TimingScope::Gemm);
         let was_run = match layer {
-            Some(_) => {
-                fit.series.is_some_and(|own| own.tiles == TileChoice::Tuned && setup.regimes().contains(&own.regime))
-            }
+            Some(_) => fit
+                .series
+                .is_some_and(|series| series.tiles == TileChoice::Tuned && setup.regimes().contains(&series.regime)),
             None => series.iter().any(|(_, series)| Some(*series) == fit.series),
         };
         let precision = layer.map_or(setup.precision, |kernel| kernel.precision);
@@ -50,11 +50,21 @@ pub fn check_run(result: &RunResult) -> Checked {
     check_rates("ceilings", run.ceilings)
 }
 
-pub fn check_imported(result: &ImportedResult) -> Checked {
-    let (tables, most) = (&result.tables, MOST_CURVES * result.tables.files.len().max(1));
+pub fn check_tables(result: &StoredResult<Tables>) -> Checked {
+    let tables = &result.measurement;
+    let most = MOST_CURVES * tables.files.len().max(1);
+    positive("domain", result.domain).and(positive("decode_tokens", tables.decode_tokens))?;
+    each("hidden_shares", &tables.hidden_shares, |hidden| {
+        positive("ep", [hidden.ep]).and(positive("tokens", [hidden.tokens]))?;
+        within("share", hidden.share, 0.0..=1.0)
+    })?;
     check_length("curves", tables.curves.len(), most).and(check_length("links", result.links.len(), most))?;
     each("curves", &tables.curves, |curve| {
-        check_subject(&curve.model, curve.datasheet.as_ref())?;
+        if !curve.model.is_unknown() {
+            check_model(&curve.model)?;
+        }
+        check_datasheet(curve.datasheet.as_ref())?;
+        curve.padded_parameters.map_or(Ok(()), |weights| within("padded_parameters", weights, 1.0..=1e15))?;
         check_length("points", different_points(curve), MOST_POINTS)?;
         each("points", &curve.points, |point| {
             within("rows_per_expert", point.rows_per_expert, 0.0..=1e18)?;
@@ -66,24 +76,21 @@ pub fn check_imported(result: &ImportedResult) -> Checked {
     })?;
     // A dispatch finds its combine by these names, so an edited one would silently lose the pair.
     let timed: BTreeSet<_> = tables.transfers.iter().map(|transfers| &transfers.operation).collect();
-    each("links", &result.links, |entry| {
-        check_link(&entry.link)?;
-        require(
-            timed.contains(&TransferKey::from(entry.clone())),
-            "",
-            "has other names or sizes than any of `transfers`",
-        )
+    each("links", &result.links, |link| {
+        check_link(link)?;
+        let is_timed = TransferKey::of(link).is_some_and(|key| timed.contains(&key));
+        require(is_timed, "", "has other names or sizes than any of `transfers`")
     })?;
-    each("fits", &result.fits, |entry| check_imported_fit(entry, &tables.curves))
+    each("fits", &result.fits, |fit| check_table_fit(fit, &tables.curves))
 }
 
 /// Repeats count once, as they do in a fit.
-pub fn different_points(curve: &ImportedCurve) -> usize {
+pub fn different_points(curve: &TableCurve) -> usize {
     BTreeSet::from_iter(curve.points.iter().map(|point| [point.rows_per_expert, point.experts].map(f64::to_bits))).len()
 }
 
 pub fn check_setup(setup: &Setup) -> Checked {
-    check_subject(&setup.model, setup.datasheet.as_ref())?;
+    check_model(&setup.model).and(check_datasheet(setup.datasheet.as_ref()))?;
     within("model.matrices", setup.model.matrices, 2..=3)?;
     within("device.processors", setup.device.processors, 1..=1 << 22)?;
     setup.config.validate().map_err(|error| error.under("config"))?;
@@ -104,8 +111,8 @@ pub fn check_model(model: &Model) -> Checked {
     model.validate().or_else(|error| require(false, "model", format_args!("is impossible: {error}")))
 }
 
-fn check_subject(model: &Model, datasheet: Option<&Datasheet>) -> Checked {
-    check_model(model).and(datasheet.map_or(Ok(()), Datasheet::validate).map_err(|error| error.under("datasheet")))
+fn check_datasheet(datasheet: Option<&Datasheet>) -> Checked {
+    datasheet.map_or(Ok(()), Datasheet::validate).map_err(|error| error.under("datasheet"))
 }
 
 fn check_point(point: &Point, setup: &Setup) -> Checked {
@@ -132,11 +139,12 @@ fn check_layer(point: &LayerPoint, setup: &Setup) -> Checked {
 
 fn check_fit(fit: &Fit) -> Checked {
     if let Some(knee) = fit.knee() {
-        check_range("interval", Some(knee.interval)).and(check_rates("", Some(knee.achieved)))?;
+        check_range("interval", Some(knee.interval)).and(check_rates("", knee.rates()))?;
+        positive("w_us", [knee.w.0])?;
         within("details.p", knee.details.p, 1.0..=8.0)?;
     }
     if let FitOutcome::Refused(refusal) = &fit.outcome {
-        positive("r_star_lower_bound", refusal.lower_bound)?;
+        positive("r_star_lower_bound", refusal.lower_bound).and(positive("r_star_upper_bound", refusal.upper_bound))?;
     }
     each("stray_points", fit.set_aside(), |stray| {
         positive("", [stray.rows_per_expert, stray.experts, stray.time_us.0])
@@ -145,14 +153,15 @@ fn check_fit(fit: &Fit) -> Checked {
     check_rates("peak", fit.peak).and(check_range("repeatability", fit.repeatability))
 }
 
-fn check_imported_fit(entry: &ImportedFit, curves: &[ImportedCurve]) -> Checked {
-    check_fit(&entry.fit)?;
-    let is_own =
-        |curve: &ImportedCurve| (curve.precision, &curve.model.expert_size()) == (entry.fit.precision, &entry.shape);
+fn check_table_fit(fit: &Fit, curves: &[TableCurve]) -> Checked {
+    check_fit(fit)?;
+    let entry =
+        fit.of_table.as_ref().ok_or(FieldError::new("", "needs a readable `file`, `shape`, `curve` and `swept`"))?;
+    let is_fitted = |curve: &TableCurve| (curve.precision, &curve.model.expert_size()) == (fit.precision, &entry.shape);
     let cause =
         format_args!("is {}, and that entry of `curves` does not have the fit's precision and shape", entry.curve);
-    require(curves.get(entry.curve).is_some_and(is_own), "curve", cause)?;
-    require(entry.swept.is_some() || entry.fit.r_star().is_none(), "swept", "is missing")?;
+    require(curves.get(entry.curve).is_some_and(is_fitted), "curve", cause)?;
+    require(entry.swept.is_some() || fit.r_star().is_none(), "swept", "is missing")?;
     check_range("swept.rows_per_expert", entry.swept.map(|swept| swept.rows_per_expert))?;
     check_range("swept.experts", entry.swept.map(|swept| swept.experts))
 }

@@ -5,40 +5,34 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::SCHEMA;
+use super::caveat::{Caveat, CaveatKind, add_new};
 use super::fit::{Fit, FitOutcome, OutcomeKeys};
-use super::imported::{ImportedResult, ImportedTables};
 use super::link::LinkFit;
-use super::result::{Measurement, Origin, RESULT_FILE, RunResult};
+use super::result::{Measurement, Origin, RESULT_FILE, RESULT_SCHEMA, RunResult, StoredResult};
 use super::setup::Setup;
 use super::soundness;
-use crate::spec::document::{check_spelling, deserialize, parse_json};
-use crate::spec::field_error::{Checked, each, within};
-use crate::spec::input::{InputError, read_data};
+use super::tables::Tables;
+use crate::spec::document::{check_spelling, deserialize, parse_strict_json};
+use crate::spec::field_error::{Checked, FieldError, each, within};
+use crate::spec::input::InputError;
 
-/// The `format` of an exported profile, which is easily mistaken for a result.
+/// The `format` of an exported profile.
 pub const PROFILE_FORMAT: &str = "rstar-profile";
 
 pub const EXPERT_LOAD: &str = "this is an expert load, which counts each expert's tokens and holds no timings; \
                                pass it to `--load` of `rstar plan`, `rstar place` or `rstar run`";
 
-/// Schema 1's two layouts. Everything but loading and storing uses `BenchResult`, which has one.
-#[derive(Serialize)]
+/// What a result's fits were made from.
+#[derive(Clone, Serialize)]
 #[serde(untagged)]
-pub enum Stored {
-    Run(Box<RunResult>),
-    Imported(Box<ImportedResult>),
+pub enum Timings {
+    Run(Box<Measurement>),
+    Tables(Box<Tables>),
 }
 
 #[derive(Deserialize)]
 struct Head {
     schema: u32,
-}
-
-/// The key that decides the layout.
-#[derive(Deserialize)]
-struct OriginKey {
-    origin: Origin,
 }
 
 /// The parts of a result that serde would otherwise read without their paths.
@@ -62,16 +56,25 @@ fn not_a_result(cause: impl std::fmt::Display) -> InputError {
 }
 
 pub fn parse_result(text: &str) -> Result<Value, InputError> {
-    parse_json(text).map_err(not_a_result)
+    parse_strict_json(text).map_err(not_a_result)
 }
 
 /// Comes before any other check, since a newer schema may differ in anything.
-pub fn check_schema(root: &Value) -> Result<(), InputError> {
-    let Head { schema } = deserialize(root).map_err(not_a_result)?;
-    if schema > SCHEMA {
-        return Err(InputError(format!("it has schema {schema}, and this rstar reads up to {SCHEMA}; update rstar")));
+pub fn schema_of(root: &Value) -> Result<u32, InputError> {
+    if root.get("logical_count").is_some() {
+        return Err(InputError(EXPERT_LOAD.into()));
     }
-    Ok(within("schema", schema, 1..=SCHEMA)?)
+    let Head { schema } = deserialize(root).map_err(not_a_result)?;
+    if schema > RESULT_SCHEMA {
+        let cause = format!("it has schema {schema}, and this rstar reads up to {RESULT_SCHEMA}; update rstar");
+        return Err(InputError(cause));
+    }
+    within("schema", schema, 1..=RESULT_SCHEMA)?;
+    Ok(schema)
+}
+
+pub fn damaged(cause: FieldError) -> InputError {
+    InputError(format!("{cause}. The result is damaged: undo the edit, or write it again"))
 }
 
 /// Given a folder, the path of its `result.json`.
@@ -79,48 +82,44 @@ pub fn result_path(path: &Path) -> PathBuf {
     if path.is_dir() { path.join(RESULT_FILE) } else { path.to_owned() }
 }
 
-impl Stored {
-    pub fn read(path: &Path) -> Result<Self, InputError> {
-        let path = result_path(path);
-        parse_result(&read_data(&path)?)
-            .and_then(|root| Self::from_json(&root))
-            .map_err(|error| error.within(path.display()))
+impl StoredResult<Timings> {
+    /// Of the present schema. Whatever this returns has passed the checks of [`soundness`].
+    pub fn from_json(root: &Value) -> Checked<Self> {
+        let is_tables = root["origin"] == "imported" || root.get("curves").is_some();
+        if is_tables { tables(root).map(Self::from) } else { run(root).map(Self::from) }
     }
+}
 
-    /// Whatever this returns has passed the checks of [`soundness`].
-    pub fn from_json(root: &Value) -> Result<Self, InputError> {
-        if root["format"] == PROFILE_FORMAT {
-            let cause = "this is a profile, which holds no points; give the result that it was exported from";
-            return Err(InputError(format!("{cause}. Only `rstar plan --profile` takes a profile")));
-        }
-        if root.get("logical_count").is_some() {
-            return Err(InputError(EXPERT_LOAD.into()));
-        }
-        check_schema(root)?;
-        let stored =
-            deserialize(root).and_then(
-                |OriginKey { origin }| if origin == Origin::Imported { Self::imported(root) } else { Self::run(root) },
-            );
-        stored.map_err(|cause| InputError(format!("{cause}. The result is damaged: undo the edit, or write it again")))
+impl From<RunResult> for StoredResult<Timings> {
+    fn from(result: RunResult) -> Self {
+        result.map(|run| Timings::Run(Box::new(run)))
     }
+}
 
-    fn run(root: &Value) -> Checked<Self> {
-        // serde loses the path inside a flattened part, so after a failure the parts are read alone.
-        let in_parts = || deserialize::<Setup>(root).and(deserialize::<Measurement>(root)).and(check_entries(root));
-        let mut result: RunResult = deserialize(root).map_err(|error| in_parts().err().unwrap_or(error))?;
-        check_spelling(root, &result).and_then(|()| soundness::check_run(&result))?;
-        if result.measurement.setup.device.is_emulated() {
-            result.origin = Origin::Emulated;
-        }
-        Ok(Self::Run(Box::new(result)))
+impl From<StoredResult<Tables>> for StoredResult<Timings> {
+    fn from(result: StoredResult<Tables>) -> Self {
+        result.map(|tables| Timings::Tables(Box::new(tables)))
     }
+}
 
-    fn imported(root: &Value) -> Checked<Self> {
-        let in_parts = || deserialize::<ImportedTables>(root).and(check_entries(root));
-        let mut result: ImportedResult = deserialize(root).map_err(|error| in_parts().err().unwrap_or(error))?;
-        result
-            .without_points(|result| check_spelling(root, result))
-            .and_then(|()| soundness::check_imported(&result))?;
-        Ok(Self::Imported(Box::new(result)))
-    }
+fn run(root: &Value) -> Checked<RunResult> {
+    // serde loses the path inside a flattened part, so after a failure the parts are read alone.
+    let in_parts = || deserialize::<Setup>(root).and(deserialize::<Measurement>(root)).and(check_entries(root));
+    let mut result: RunResult = deserialize(root).map_err(|error| in_parts().err().unwrap_or(error))?;
+    check_spelling(root, &result).and_then(|()| soundness::check_run(&result))?;
+    let of_measuring = result.caveats.iter().filter(|caveat| caveat.kind == CaveatKind::Measuring);
+    result.measurement.warnings = of_measuring.map(|caveat| caveat.text.clone()).collect();
+    add_new(&mut result.caveats, result.measurement.partial.then(Caveat::partial));
+    let origin = if result.measurement.setup.device.is_emulated() { Origin::Emulated } else { result.origin };
+    Ok(result.with_origin(origin))
+}
+
+fn tables(root: &Value) -> Checked<StoredResult<Tables>> {
+    let in_parts = || deserialize::<Tables>(root).and(check_entries(root));
+    let mut result: StoredResult<Tables> = deserialize(root).map_err(|error| in_parts().err().unwrap_or(error))?;
+    check_spelling(root, &result.around(result.measurement.without_points()))?;
+    soundness::check_tables(&result)?;
+    result.measurement.caveats.clone_from(&result.caveats);
+    let origin = result.origin;
+    Ok(result.with_origin(origin))
 }

@@ -24,7 +24,7 @@ pub fn document(diagnosis: &Diagnosis) -> Document {
     if let Some(links) = &diagnosis.links {
         document.add("", [Block::Text(format!("Links: {}", ranks(&links.topology))), exchanges(&links.checks).into()]);
     }
-    let conclusion = match (diagnosis.has_failures(), diagnosis.problems.is_empty()) {
+    let conclusion = match (diagnosis.has_failures(), diagnosis.problems().is_empty()) {
         (true, _) => "Something failed. For a bug report, send the output of `rstar doctor --json`.".into(),
         (false, false) => "Not ready: see each PROBLEM above.".into(),
         (false, true) => format!("Ready for `rstar run`. The checks took {:.1} s.", diagnosis.duration_s),

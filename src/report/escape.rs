@@ -8,17 +8,20 @@ fn is_hidden(character: char) -> bool {
 
 /// One line, with nothing hidden in it.
 pub fn line(text: &str) -> String {
-    text.chars().map(|own| if is_hidden(own) { ' ' } else { own }).collect()
+    text.chars().map(|character| if is_hidden(character) { ' ' } else { character }).collect()
 }
 
 pub fn terminal(text: &str) -> String {
-    text.chars().map(|own| if is_hidden(own) && !matches!(own, '\n' | '\t') { '\u{fffd}' } else { own }).collect()
+    text.chars()
+        .map(|character| if is_hidden(character) && !matches!(character, '\n' | '\t') { '\u{fffd}' } else { character })
+        .collect()
 }
 
 /// JSON escapes only the ASCII controls. The others occur only within strings, so they can be escaped afterwards.
 pub fn json(document: &str) -> String {
-    let must_escape = |own: char| is_hidden(own) && own != '\n';
-    let escaped = |own| if must_escape(own) { format!("\\u{:04x}", u32::from(own)) } else { own.into() };
+    let must_escape = |character: char| is_hidden(character) && character != '\n';
+    let escaped =
+        |character| if must_escape(character) { format!("\\u{:04x}", u32::from(character)) } else { character.into() };
     if document.contains(must_escape) { document.chars().map(escaped).collect() } else { document.into() }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::document::Document;
 use super::page::options::{METHOD, Neighbours, REPORT};
-use super::page::{Topic, method, report};
+use super::page::{ReportInput, method, report};
 use super::privacy::publishable;
 use crate::record::file::write_file;
 use crate::record::{StoreError, io_error};
@@ -16,13 +16,14 @@ const CHARTS: &str = "charts";
 /// Writes `report.html`, `report.md`, `charts/` and the method, and returns the path of the first.
 pub fn write_report(result: &BenchResult, folder: &Path) -> Result<PathBuf, StoreError> {
     let published = publishable(result, None).map_err(io_error(folder))?;
-    write_lone_report(&Topic::new(&published, Default::default()), folder, &Neighbours::default())
+    let headline = (!published.curves.is_empty()).then_some(0);
+    write_lone_report(&ReportInput::of_fit(&published, headline, Default::default()), folder, &Neighbours::default())
 }
 
 /// The same for a result that has been through [`publishable`] already.
-pub fn write_lone_report(topic: &Topic, folder: &Path, neighbours: &Neighbours) -> Result<PathBuf, StoreError> {
-    let written = write_page(&report(topic, neighbours), folder, REPORT, topic.options.is_compact)?;
-    write_texts(&method(false), folder, METHOD, topic.options.is_compact).and(Ok(written))
+pub fn write_lone_report(input: &ReportInput, folder: &Path, neighbours: &Neighbours) -> Result<PathBuf, StoreError> {
+    let written = write_page(&report(input, neighbours), folder, REPORT, input.options.is_compact)?;
+    write_texts(&method(false), folder, METHOD, input.options.is_compact).and(Ok(written))
 }
 
 /// `page` as `name`.html, and unless `is_html_only` as `name`.md. Returns the path of the first.
@@ -45,8 +46,9 @@ pub fn write_page(page: &Document, folder: &Path, name: &str, is_html_only: bool
 
     // Charts left from an earlier report would be mistaken for this one's.
     let is_ours = |path: &PathBuf| fs::read_to_string(path).is_ok_and(|svg| svg.contains("class=\"rstar-chart\""));
-    let is_stale =
-        |path: &PathBuf| path.extension().is_some_and(|end| end == "svg") && files.iter().all(|(own, _)| own != path);
+    let is_stale = |path: &PathBuf| {
+        path.extension().is_some_and(|end| end == "svg") && files.iter().all(|(written, _)| written != path)
+    };
     let present = fs::read_dir(&charts).into_iter().flatten().flatten().map(|entry| entry.path());
     for path in present.filter(is_stale).filter(is_ours) {
         fs::remove_file(&path).map_err(io_error(&path))?;

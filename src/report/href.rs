@@ -1,5 +1,6 @@
 //! The target of a link. It is always relative, so that a folder can be published anywhere.
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 /// Holds nothing that HTML or Markdown would need to escape. Markdown links to the `.md` beside an `.html`.
@@ -8,11 +9,7 @@ pub struct Href(String);
 
 impl Href {
     pub fn new(path: &str) -> Self {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._/".contains(&byte);
-        Self(
-            path.bytes()
-                .map(|own| if is_plain(own) { char::from(own).into() } else { format!("%{own:02X}") })
-                .collect(),
-        )
+        const ESCAPED: AsciiSet = NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
+        Self(utf8_percent_encode(path, &ESCAPED).to_string())
     }
 }

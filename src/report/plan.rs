@@ -18,7 +18,8 @@ use crate::spec::units::{Micros, rounded};
 pub fn document(plan: &Plan) -> Document {
     let mut document = Document::default();
     let steps_shown = if plan.is_serving_only { &[] } else { &plan.advice[..] };
-    let reasons = plan.serving_advice.iter().map(|own| &own.reason).chain(steps_shown.iter().map(|own| &own.reason));
+    let reasons =
+        plan.serving_advice.iter().map(|advice| &advice.reason).chain(steps_shown.iter().map(|advice| &advice.reason));
     reasons.for_each(|reason| document.add("", [Block::Text(reason.clone())]));
     document.add("", [subject(plan)]);
     document.add("", serving::curve(plan));
@@ -44,7 +45,7 @@ fn subject(Plan { model, machine, precision, profile, origin, scaled, .. }: &Pla
             1 => profile.model.expert_size(),
             shapes => format!("{shapes} expert shapes"),
         };
-        format!("{}: {}{variant}, timed on {timed}{scaled}", profile.origin, profile.kernel)
+        format!("{}: {}{variant}, timed on {timed}{scaled}", profile.origin, profile.fit.kernel)
     });
     Table::pairs([
         ("GPU", format!("{gpus}{}, {precision}", machine.name)),
@@ -68,8 +69,9 @@ pub(super) fn steps(plan: &Plan, advice: &Advice) -> Vec<Block> {
     let is_marked = |mark| rows().any(|row| verdict(row, advice) == mark);
     remarks.extend(is_marked("too big").then(|| "Too big: the weights do not fit in memory.".into()));
     remarks.extend(is_marked("beyond").then(|| "Beyond: the machine has no group of GPUs that large.".into()));
+    remarks.extend(is_marked("untimed").then(|| "Untimed: a profile of one EP size would flatter this one.".into()));
     remarks.extend(is_marked("open").then(|| "Open: within the ranges, this could be the pick.".into()));
-    if plan.profile.as_ref().is_none_or(|profile| profile.knee.is_some()) {
+    if plan.profile.as_ref().is_none_or(|profile| profile.fit.knee().is_some()) {
         remarks.push(format!("Rows per expert reach r* at EP ≥ {}.", rounded(advice.ep_min)));
     }
     if plan.profile.is_some() {
@@ -90,6 +92,7 @@ fn verdict(row: &Row, advice: &Advice) -> &'static str {
     match (row.reachable, row.fits) {
         (false, _) => "beyond",
         (_, Some(false)) => "too big",
+        _ if !row.supported => "untimed",
         _ if advice.recommended_ep == Some(row.ep) => "take",
         _ if advice.open_eps.contains(&row.ep) => "open",
         _ => "",
@@ -155,12 +158,14 @@ fn times(plan: &Plan, advice: &Advice, at_peak: bool) -> Table {
 
 /// Where a row's communication time comes from, unless that is the same as for its experts.
 pub(super) fn communication_source(plan: &Plan, row: &Row) -> Option<&'static str> {
-    let is_across_domains = plan.machine.network().is_some_and(|(domain, _)| row.ep > domain);
+    let is_across_domains = plan.machine.nic_gbps.is_some() && plan.machine.domain < Some(row.ep);
     Some(match row.times.comm_basis {
+        _ if row.ep == 1 => return None,
         Basis::Given if is_across_domains && plan.machine.link_basis != Basis::Given => "communication from --nic-gbps",
         Basis::Given if is_across_domains => "communication from --nic-gbps or the link speed given",
         basis if basis == row.times.basis => return None,
         Basis::Given => "communication from the link speed given",
+        Basis::Datasheet if is_across_domains => "communication from the usual NIC's speed",
         Basis::Datasheet => "communication from the datasheet's link speed",
         Basis::InKernel => "communication is part of the kernel's own time",
         Basis::Extrapolated | Basis::Scaled => "communication is extrapolated beyond the groups or sizes timed",
@@ -174,12 +179,12 @@ fn rates(plan: &Plan) -> [Block; 2] {
     let (machine, name) = (&plan.machine, format!("Peak ({})", plan.machine.peak_basis));
     let peak = ThresholdColumn::of_rates(name, Some(machine.peak), Some(plan.r_star_formula));
     let fitted = plan.profile.as_ref().and_then(|profile| {
-        let (knee, shape) = (profile.knee?, format!(" ({})", profile.model.expert_size()));
+        let (knee, shape) = (profile.fit.knee()?, format!(" ({})", profile.model.expert_size()));
         Some(ThresholdColumn {
             name: capital(profile.origin) + &only_if(profile.predictor.shapes > 1, shape),
             r_star: with_interval(knee.r_star, knee.interval),
-            rates: Some(knee.achieved),
-            fixed_cost: Some(knee.t0_us).filter(|_| !knee.apparent_only),
+            rates: knee.rates(),
+            fixed_cost: profile.fit.fixed_cost(),
             ..ThresholdColumn::default()
         })
     });
@@ -196,7 +201,10 @@ fn rates(plan: &Plan) -> [Block; 2] {
         format!("Memory for experts is {budget} per GPU: {memory} minus a reserve of {:.0}%.", 100.0 * machine.reserve)
     });
     let table = side_by_side(&Vec::from_iter(fitted.into_iter().chain([peak])), Some(machine.peak));
-    [table.into(), Block::List(activations.into_iter().chain([link]).chain(budget).collect())]
+    [
+        table.into(),
+        Block::List(activations.into_iter().chain(machine.has_link().then_some(link)).chain(budget).collect()),
+    ]
 }
 
 pub(super) fn assumptions(plan: &Plan) -> Block {

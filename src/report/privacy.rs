@@ -14,7 +14,7 @@ use crate::result::BenchResult;
 /// Keys whose values are paths. Only the file name is kept.
 const PATHS: [&str; 2] = ["file", "config_name"];
 /// Keys whose values are messages, which may quote anything.
-const MESSAGES: [&str; 6] = ["warnings", "faults", "detail", "text", "problems", "nccl_missing"];
+const MESSAGES: [&str; 5] = ["warnings", "faults", "detail", "text", "nccl_missing"];
 
 pub struct Privacy {
     /// This machine's host and user names, which no pattern would find.
@@ -119,7 +119,7 @@ fn position_in(seen: &mut Vec<String>, text: &str) -> usize {
 
 /// `text` as one line, with each word that has a `stand_in` replaced by it.
 fn masked(text: &str, stand_in: impl Fn(&str) -> Option<&'static str>) -> String {
-    let is_gap = |own: char| own.is_whitespace() || "`'\"(),;=<>".contains(own);
+    let is_gap = |character: char| character.is_whitespace() || "`'\"(),;=<>".contains(character);
     let mask = |piece: &str| {
         let word = piece.trim_end_matches(is_gap).trim_end_matches(['.', ':']);
         stand_in(word).map_or(piece.to_owned(), |stand_in| format!("{stand_in}{}", &piece[word.len()..]))
@@ -139,7 +139,7 @@ fn local_path_or_serial(word: &str) -> Option<&'static str> {
 }
 
 fn path_or_serial(word: &str) -> Option<&'static str> {
-    let is_hex = |part: &str, length| part.len() == length && part.chars().all(|own| own.is_ascii_hexdigit());
+    let is_hex = |part: &str, length| part.len() == length && part.chars().all(|digit| digit.is_ascii_hexdigit());
     let parts: Vec<_> = word.split('-').collect();
     let is_serial = parts.windows(3).any(|run| is_hex(run[0], 8) && is_hex(run[1], 4) && is_hex(run[2], 4));
     // One slash may be a unit, as in TB/s, but a file has an ending.

@@ -2,7 +2,8 @@
 
 use super::document::{Block, Document};
 use super::table::Table;
-use super::wording::{EMULATED, cell, list, only_if};
+use super::wording::{cell, list, only_if};
+use crate::record::caveat::Caveat;
 use crate::record::qualification::{Criterion, Grade, PlannedQualification, Qualification, StageOutcome};
 use crate::record::result::Origin;
 use crate::spec::units::rounded;
@@ -30,7 +31,7 @@ pub fn document(qualification: &Qualification) -> Document {
     let unfinished = qualification.stages.iter().filter(|stage| stage.outcome != Some(StageOutcome::Finished));
     let unfinished = list(unfinished.map(|stage| &stage.name));
     let lack = only_if(qualification.partial, format!("These stages did not fit in --within: {unfinished}."));
-    let emulated = only_if(qualification.origin == Origin::Emulated, EMULATED);
+    let emulated = only_if(qualification.origin == Origin::Emulated, Caveat::emulated().text);
     let mut document = Document::default();
     document.add("", [checks.table.left_aligned().into(), Block::List(missed.collect())]);
     document.add("", [conclusion, lack, emulated].map(Block::Text));

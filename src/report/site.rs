@@ -9,10 +9,11 @@ use super::folder::{write_page, write_texts};
 use super::page::index::{IndexAnswer, IndexEntry, answers, index};
 use super::page::listing::{MOST_REPORTS, curve_folder, listed, result_folder};
 use super::page::options::{INDEX, METHOD, Neighbours, PageOptions, REPORT, page_in};
-use super::page::{Topic, method, report};
+use super::page::{ReportInput, method, report};
 use super::wording::only_if;
 use crate::record::StoreError;
 use crate::result::BenchResult;
+use crate::spec::input::InputError;
 
 pub struct Site<'a> {
     /// For each result, its reports. The first lies in the result's folder, and the others in folders within that.
@@ -24,14 +25,14 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn new(results: &'a [BenchResult], options: PageOptions<'a>) -> Self {
+    pub fn new(results: &'a [BenchResult], options: PageOptions<'a>) -> Result<Self, InputError> {
         let (mut taken, mut pages, mut counts, mut left_out) = (BTreeSet::new(), Vec::new(), Vec::new(), 0);
         let mut unused = |plain: String| {
             let mut names = [plain.clone()].into_iter().chain((2..).map(|number| format!("{plain}-{number}")));
             names.find(|name| taken.insert(name.clone())).unwrap_or_default()
         };
         for result in results {
-            let mut fits = listed(result, options);
+            let mut fits = listed(result, options.question)?;
             left_out += fits.split_off(fits.len().min(MOST_REPORTS)).len();
             let main = fits.first().copied();
             let folder = unused(result_folder(result, main.map(|fit| &result.curves[fit])));
@@ -41,9 +42,9 @@ impl<'a> Site<'a> {
             }
             counts.push(fits.len().max(1));
         }
-        let entry =
-            |(folder, result, fit)| IndexEntry { folder, topic: Topic::new(result, PageOptions { fit, ..options }) };
-        Self { entries: pages.into_par_iter().map(entry).collect(), counts, left_out, is_compact: options.is_compact }
+        let entry = |(folder, result, fit)| IndexEntry { folder, input: ReportInput::of_fit(result, fit, options) };
+        let entries = pages.into_par_iter().map(entry).collect();
+        Ok(Self { entries, counts, left_out, is_compact: options.is_compact })
     }
 
     fn by_result(&self) -> Vec<&[IndexEntry<'a>]> {
@@ -64,7 +65,7 @@ impl<'a> Site<'a> {
     pub fn write(&self, out: &Path) -> Result<PathBuf, StoreError> {
         let pages = self.by_result().into_iter().flat_map(|entries| entries.iter().map(move |entry| (entry, entries)));
         Vec::from_iter(pages).into_par_iter().try_for_each(|(entry, entries)| {
-            let page = report(&entry.topic, &neighbours(entry, entries));
+            let page = report(&entry.input, &neighbours(entry, entries));
             write_page(&page, &out.join(&entry.folder), REPORT, self.is_compact).map(drop)
         })?;
         let note = format!(
@@ -78,8 +79,7 @@ impl<'a> Site<'a> {
 
 fn neighbours(entry: &IndexEntry, of_result: &[IndexEntry]) -> Neighbours {
     let (to_data, to_index) = if entry.folder == of_result[0].folder { ("", "../") } else { ("../", "../../") };
-    let link =
-        |other: &IndexEntry| Some((other.topic.fit()?, page_in(&format!("{to_index}{}/", other.folder), REPORT)));
+    let link = |other: &IndexEntry| Some((other.input.fit?, page_in(&format!("{to_index}{}/", other.folder), REPORT)));
     let others = of_result.iter().filter(|other| other.folder != entry.folder).filter_map(link).collect();
     Neighbours { to_data, to_index: Some(to_index), others, ..Neighbours::default() }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::document::{Block, Document};
-use super::parts::quality::{APPARENT, LOW_PLATEAU, TILE_EDGE, advice, doubts, quality};
+use super::parts::quality::{FitMark, advice, doubts, outliers, quality};
 use super::parts::threshold::{against_formula, why_it_differs};
 use super::parts::{fits, layers, links, machine};
 use super::table::Table;
@@ -30,7 +30,7 @@ fn summary(result: &BenchResult, most_refused: usize) -> Document {
     let mut document = Document::default();
     document
         .add("", [Table::pairs(machine::sources(result)).into(), Block::List(machine::left_out(provenance).collect())]);
-    let headline = result.curves.first().filter(|_| !result.is_survey || result.curves.len() == 1);
+    let headline = result.curves.first().filter(|first| first.fit.series.is_some() || result.curves.len() == 1);
     match headline {
         Some(headline) => add_headline(&mut document, result, headline),
         None => add_survey(&mut document, result, most_refused),
@@ -54,9 +54,12 @@ fn summary(result: &BenchResult, most_refused: usize) -> Document {
         let why = Block::Lead("Why r* differs.".into(), why_it_differs(&headline.fit));
         document.add("", [why]);
         let title = format!("Threshold for {}, with kernel {}:", wording::scope(headline), wording::kernel(headline));
-        document.add(title, [table.into()].into_iter().chain(doubts(headline).map(Block::Warning)));
+        document.add(
+            title,
+            [table.into()].into_iter().chain(doubts(headline).chain(outliers(headline)).map(Block::Warning)),
+        );
     }
-    let notes = provenance.warnings.iter().map(|warning| format!("Note: {warning}"));
+    let notes = result.notes().map(|note| format!("Note: {note}"));
     let origin = only_if(result.origin != Origin::Measured, machine::origin(result));
     document.add("", notes.chain(machine::failures(provenance)).chain([origin]).map(Block::Text));
     document
@@ -122,12 +125,7 @@ fn add_survey(document: &mut Document, result: &BenchResult, most_refused: usize
         Block::List(
             reasons.into_iter().map(|(reason, (count, advice))| format!("{count} × {reason}: {advice}.")).collect(),
         ),
-        Block::Text(only_if(curves.iter().any(|curve| curve.fit.is_apparent()), APPARENT)),
-        Block::Text(only_if(curves.iter().any(|curve| curve.low_plateau), LOW_PLATEAU)),
-        Block::Text(only_if(
-            curves.iter().filter_map(|curve| curve.fit.knee()).any(|knee| knee.tile_edge.is_some()),
-            TILE_EDGE,
-        )),
+        Block::Text(only_if(curves.iter().any(|curve| curve.fit.is_apparent()), FitMark::Apparent.meaning())),
         Block::Text("A slower kernel has a lower r*, so compare TB/s and TFLOP/s too.".into()),
         Block::Text("--precision, --kernel, --shape and --model choose curves; a single one is shown in full.".into()),
     ];

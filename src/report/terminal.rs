@@ -78,7 +78,7 @@ impl Terminal {
 
     /// Numbers stay whole, and so do words up to a third of the terminal's width.
     fn least_width(self, column: &Column) -> usize {
-        let cells = column.cells.iter().flat_map(|cell| cell.split(|own| own == ' ' && !column.is_numeric));
+        let cells = column.cells.iter().flat_map(|cell| cell.split(|character| character == ' ' && !column.is_numeric));
         let longest = cells.chain(column.name.split(' ')).map(display_width).max().unwrap_or_default();
         if column.is_numeric { longest + PADDING } else { (longest + PADDING).min(usize::from(self.width) / 3) }
     }
@@ -90,9 +90,10 @@ impl Terminal {
             grid.add_row(columns.iter().map(|column| escape::line(&column.name)));
         }
         grid.add_rows(
-            (0..columns[0].cells.len()).map(|row| columns.iter().map(move |own| escape::line(&own.cells[row]))),
+            (0..columns[0].cells.len()).map(|row| columns.iter().map(move |column| escape::line(&column.cells[row]))),
         );
-        let needed: usize = grid.column_max_content_widths().into_iter().map(|own| usize::from(own) + PADDING).sum();
+        let needed: usize =
+            grid.column_max_content_widths().into_iter().map(|content| usize::from(content) + PADDING).sum();
         let must_wrap = !self.is_wide && needed > self.width.into();
         if must_wrap {
             grid.set_content_arrangement(ContentArrangement::Dynamic).set_width(self.width);

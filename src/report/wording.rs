@@ -4,14 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use crate::record::fit::{Fit, TimingScope};
-use crate::record::imported::Source;
+use crate::record::source::Source;
 use crate::result::curve::KernelCurve;
 use crate::spec::units::rounded;
-
-pub const PARTIAL: &str =
-    "The run did not finish, so these figures use only some of its points; --resume continues it.";
-pub const EMULATED: &str =
-    "These figures are emulated: they show that the harness works, and nothing about a real GPU.";
 
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -68,9 +63,8 @@ pub fn source(source: &Source) -> String {
     list([source.device_name()].into_iter().chain(source.version.as_deref()))
 }
 
-/// Tells FP8 with block scales from FP8 with one scale for each tensor.
 pub fn precision(curve: &KernelCurve) -> String {
-    curve.fit.precision.to_string() + &only_if(curve.dtype == "fp8_block", " block")
+    curve.fit.precision.to_string()
 }
 
 pub fn kernel(curve: &KernelCurve) -> String {
@@ -92,6 +86,7 @@ pub fn scope(curve: &KernelCurve) -> &'static str {
 pub fn shape(KernelCurve { model, .. }: &KernelCurve) -> String {
     let size = model.expert_size();
     match model.matrices {
+        _ if model.is_unknown() => "unknown shape".into(),
         1 => format!("{size}, dense"),
         matrices => format!("{size}, top {} of {}{}", model.top_k, model.experts, only_if(matrices == 2, ", no gate")),
     }

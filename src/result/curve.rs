@@ -1,16 +1,17 @@
 //! One kernel's timings on one GPU and shape, with their fit.
 
 use crate::fit::curve::Timing;
+use crate::fit::refusal::PEAK_MARGIN;
 use crate::fit::solver::KneeModel;
 use crate::record::fit::{Fit, TimingScope};
-use crate::record::imported::Source;
 use crate::record::point::{GemmTiming, Round, Series};
 use crate::record::result::Origin;
+use crate::record::source::Source;
 use crate::spec::catalogue::Datasheet;
 use crate::spec::model::{Gemm, Model};
 use crate::spec::routing::Routing;
 use crate::spec::threshold::Rates;
-use crate::spec::units::Micros;
+use crate::spec::units::{Bytes, Micros};
 
 pub struct KernelCurve {
     pub fit: Fit,
@@ -24,14 +25,21 @@ pub struct KernelCurve {
     /// How the kernel's arithmetic differs from that precision's, if it does.
     pub other_arithmetic: Option<String>,
     pub model: Model,
-    /// One timed expert's weights, padding included.
+    /// One timed expert's weights, padding included. 0 where a table does not tell its shape or its precision.
     pub parameters: f64,
-    /// Whether the fitted bandwidth is so far below the memory's that the plateau is overhead or padding.
-    pub low_plateau: bool,
+    /// Points whose weights are under twice this were not fitted. `None` where the weights were rotated.
+    pub cache: Option<Bytes>,
+    /// Whether it is the user's own kernel, and whether it is the one that the others are compared with.
+    pub is_adapter: bool,
+    pub is_reference: bool,
+    /// Whether it is of another power regime than the run's first, or of the production tile.
+    pub is_side_series: bool,
+    /// Whether tensor-parallel shards were timed, and no whole experts.
+    pub only_shards: bool,
+    /// Whether a fused kernel was timed on one GPU alone, and so without the links that its scope includes.
+    pub without_peers: bool,
     /// Whether this is the `best` curve, which takes the fastest kernel at each point.
     pub is_envelope: bool,
-    /// Whether a layer on one GPU took all the tokens of its EP group, as in tables. rstar gives a rank only its own.
-    pub took_all_tokens: bool,
     /// Every timed point, including those that the fit could not use. Empty where a table's rows are discredited.
     pub points: Vec<TimedPoint>,
     /// The timings that were fitted, by expert count and then by rows.
@@ -66,13 +74,31 @@ impl KernelCurve {
     /// `None` if the fit was refused.
     pub fn knee_model(&self) -> Option<KneeModel> {
         let knee = self.fit.knee()?;
-        let w = knee.achieved.tbps.time_for(self.parameters * self.fit.precision.bytes_per_weight());
-        Some(KneeModel { w, r_star: knee.r_star, p: knee.details.p, t0: knee.t0, g: knee.details.g_us })
+        Some(KneeModel { w: knee.w, r_star: knee.r_star, p: knee.details.p, t0: knee.t0, g: knee.details.g_us })
     }
 
     /// The weight bandwidth and the arithmetic rate that one timing reached.
     pub fn rates(&self, timing: &Timing) -> Rates {
         timing.rates(self.parameters, self.fit.precision)
+    }
+
+    /// Whether its rates are known.
+    pub fn has_size(&self) -> bool {
+        self.parameters > 0.0
+    }
+
+    /// Whether one GPU routed all the tokens of its EP group, as in tables. rstar gives a rank only its own.
+    pub fn includes_group_routing(&self) -> bool {
+        self.origin == Origin::Imported && self.fit.scope == TimingScope::Layer
+    }
+
+    /// Whether a table's timing is faster than the datasheet allows. A run's fit has checked its own against its clocks.
+    pub fn beats_peak(&self, timing: &Timing) -> bool {
+        let weights = timing.experts * timing.rows.min(1.0) * self.parameters;
+        let peak = self.fit.peak.filter(|_| self.origin == Origin::Imported);
+        peak.is_some_and(|peak| {
+            peak.roofline(self.fit.precision, weights, timing.rows.max(1.0)) > timing.time * PEAK_MARGIN
+        })
     }
 
     /// The fitted timings of each expert count, from the fewest experts on.

@@ -1,14 +1,13 @@
 //! One operation's timings between GPUs at one group size, with their fit.
 
-use crate::record::imported::{Payload, Source};
 use crate::record::link::Link;
+use crate::record::source::Source;
 use crate::spec::traffic::Copies;
 use crate::spec::units::Micros;
 
 pub struct FittedLink {
     pub link: Link,
     pub source: Source,
-    pub payload: Payload,
     /// How often a token was sent, where the source says.
     pub copies: Option<Copies>,
     /// The bytes that leave one GPU, and the time.
@@ -21,6 +20,6 @@ impl FittedLink {
     /// The kernel and the operation, and what was sent where the source says.
     pub fn name(&self) -> String {
         let name = format!("{} {}", self.link.kernel, self.link.op);
-        Vec::from_iter([name].into_iter().chain(self.payload.descriptions())).join(", ")
+        Vec::from_iter([name].into_iter().chain(self.link.payload.descriptions())).join(", ")
     }
 }

@@ -1,23 +1,24 @@
 //! One result, alike whether rstar took its timings or imported them: where it comes from, its curves and its links.
-//!
-//! Schema 1 stores runs and imports in two layouts. Only `load.rs` knows that.
 
+pub mod choice;
 pub mod curve;
+mod from_stored;
+pub mod kernels;
 pub mod link;
-mod load;
 
 use serde::Serialize;
 
 use self::curve::KernelCurve;
 use self::link::FittedLink;
+use crate::record::caveat::{Caveat, CaveatKind};
 use crate::record::communication::{GroupSummary, NodeGpu, Topology};
 use crate::record::derived::{NativeSpeed, ProbeCeilings, Slowdown};
-use crate::record::fit::{Fit, Reason};
-use crate::record::imported::TableFile;
-use crate::record::layer::LayerPoint;
-use crate::record::result::Origin;
+use crate::record::fit::{Doubt, Fit, Reason};
+use crate::record::layer::{HiddenShare, LayerPoint};
+use crate::record::result::{Origin, StoredResult};
 use crate::record::setup::Setup;
-use crate::record::stored::Stored;
+use crate::record::stored::Timings;
+use crate::record::tables::{ProfileSource, TableFile};
 use crate::spec::hardware::GpuDetails;
 use crate::spec::model::Model;
 use crate::spec::units::Micros;
@@ -30,13 +31,9 @@ pub struct BenchResult {
     pub curves: Vec<KernelCurve>,
     pub links: Vec<FittedLink>,
     pub extras: Extras,
-    /// The model that the headline timed, unless a config resized its experts or a table gave only their shape.
-    pub whole_model: Option<Model>,
     /// Tokens per GPU in a decode step.
     pub decode_tokens: u32,
-    /// Whether the curves may be of many GPUs and shapes, so that a reader picks one rather than taking the headline.
-    pub is_survey: bool,
-    stored: Stored,
+    stored: StoredResult<Timings>,
 }
 
 /// Where the timings come from. A field is empty if the source does not record it.
@@ -47,15 +44,14 @@ pub struct Provenance {
     pub started: Option<String>,
     pub duration_s: Option<f64>,
     pub files: Vec<TableFile>,
+    /// What a profile says of the result that it was made from.
+    pub of_profile: Option<ProfileSource>,
     /// Who took the timings, from `rstar report --credit`.
     pub credit: Option<String>,
     /// Each reason for leaving rows out of the fits, and how many rows it applied to.
     pub left_out: Vec<(String, usize)>,
-    /// Whether planned work is left undone.
-    pub is_partial: bool,
     /// Each kernel variant, GPU or rank that failed, in words.
     pub failures: Vec<String>,
-    pub warnings: Vec<String>,
 }
 
 /// Measurements other than curves and links. Each is empty unless it was taken.
@@ -76,9 +72,29 @@ pub struct Extras {
     /// With `--device all`, each GPU of the node.
     pub node: Vec<NodeGpu>,
     pub layers: Vec<LayerPoint>,
+    pub hidden_shares: Vec<HiddenShare>,
 }
 
 impl BenchResult {
+    pub fn caveats(&self) -> &[Caveat] {
+        &self.stored.caveats
+    }
+
+    /// The caveats that a page does not show in a place of their own.
+    pub fn notes(&self) -> impl Iterator<Item = &str> {
+        let is_origin = |caveat: &&Caveat| caveat.kind == CaveatKind::Emulated && self.origin == Origin::Emulated;
+        self.caveats().iter().filter(move |caveat| !is_origin(caveat)).map(|caveat| caveat.text.as_str())
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.caveats().iter().any(|caveat| caveat.kind == CaveatKind::Partial)
+    }
+
+    /// The model that was timed, unless a config resized its experts or a table gave only their shape.
+    pub fn whole_model(&self) -> Option<&Model> {
+        self.curves.iter().map(|curve| &curve.model).find(|model| model.moe_layers.is_some())
+    }
+
     pub fn fits(&self) -> Vec<&Fit> {
         self.curves.iter().map(|curve| &curve.fit).collect()
     }
@@ -92,7 +108,11 @@ impl BenchResult {
 
     /// Why none of its timings can be trusted.
     pub fn disturbance(&self) -> Option<Reason> {
-        self.curves.iter().flat_map(|curve| curve.fit.reasons()).copied().find(|reason| reason.spoils_timings())
+        self.curves
+            .iter()
+            .flat_map(|curve| curve.fit.reasons())
+            .copied()
+            .find(|reason| reason.doubt() == Doubt::Disturbed)
     }
 
     pub fn gpu(&self) -> Option<&GpuDetails> {

@@ -38,6 +38,8 @@ pub struct Datasheet {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) pcie_gbps: Option<f64>,
     pub(crate) gpus_per_node: Option<u32>,
+    /// One GPU's speed to other NVLink domains, one way.
+    pub(crate) nic_gbps: Option<f64>,
     #[serde(default)]
     pub(crate) unconfirmed: Vec<String>,
 }
@@ -56,8 +58,9 @@ impl Datasheet {
 
     /// The precision to plan `model` at: its checkpoint's, or the stand-in for it where this GPU lacks that.
     pub fn precision_for(&self, model: &Model) -> Precision {
-        let own = model.precision.and_then(|own| own.and_stand_ins().find(|&precision| self.has(precision)));
-        own.unwrap_or(self.default_precision())
+        let served =
+            model.precision.and_then(|checkpoint| checkpoint.and_stand_ins().find(|&precision| self.has(precision)));
+        served.unwrap_or(self.default_precision())
     }
 
     /// Any GPU widens weights to BF16 as it reads them. FP4 weights beside narrower activations need FP4 tensor cores.
@@ -96,7 +99,7 @@ impl Datasheet {
     }
 
     pub(crate) fn memory(&self) -> Bytes {
-        Bytes((self.memory_gb * 1e9) as u64)
+        Bytes((self.memory_gb * 1e9).round() as u64)
     }
 
     /// Whether a table's `device` is this GPU's whole name, ignoring letter case and a leading "NVIDIA".
@@ -140,6 +143,7 @@ impl Datasheet {
             ("sms", Some(self.sms.into())),
             ("nvlink_gbps", self.nvlink_gbps),
             ("pcie_gbps", self.pcie_gbps),
+            ("nic_gbps", self.nic_gbps),
             ("nvlink_domain", self.nvlink_domain.map(f64::from)),
             ("gpus_per_node", self.gpus_per_node.map(f64::from)),
         ];

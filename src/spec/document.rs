@@ -25,7 +25,14 @@ pub fn parse_toml<T>(text: &str, read: impl FnOnce(&Value) -> Checked<T>) -> Res
     })
 }
 
-/// Takes JSON5, because Python writes a bare `Infinity`, and people leave comments and trailing commas.
+/// For what a program wrote.
+pub fn parse_strict_json(text: &str) -> Result<Value, InputError> {
+    serde_json::from_str(text)
+        .map(|ValueTree(root)| root)
+        .map_err(|error| InputError(format!("not valid JSON: {error}")))
+}
+
+/// For a model's config and the like. Takes JSON5, because Python writes a bare `Infinity`, and people leave comments and trailing commas.
 pub fn parse_json(text: &str) -> Result<Value, InputError> {
     json5::from_str(&without_paste_marks(text)).map(|ValueTree(root)| root).map_err(|error| {
         let hint = "; look for a missing comma, quote or bracket, a decimal comma, or a file cut short";

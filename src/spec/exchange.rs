@@ -148,8 +148,8 @@ impl Operation {
     /// The dispatch and the combine that send `copies`.
     pub fn pair(copies: Copies) -> [Self; 2] {
         match copies {
-            Copies::PerExpert => [Self::Dispatch, Self::Combine],
-            Copies::PerGpu => [Self::DispatchDedup, Self::CombineDedup],
+            Copies::PerExpert | Copies::Usual => [Self::Dispatch, Self::Combine],
+            Copies::PerGpu | Copies::PerNode => [Self::DispatchDedup, Self::CombineDedup],
         }
     }
 }

@@ -36,7 +36,8 @@ impl ExpertLoad {
     /// Refuses another model's load. A layer that drafts tokens may follow the model's own.
     pub fn of_model(self, model: &Model) -> Result<Self, InputError> {
         let (layers, experts) = (self.layers.len() as u32, self.typical_layer().experts());
-        let has_layers = |own: u32| layers <= own.saturating_add(1) && (layers >= own || self.may_be_sample);
+        let has_layers =
+            |expected: u32| layers <= expected.saturating_add(1) && (layers >= expected || self.may_be_sample);
         if experts == model.experts
             && self.top_k.is_none_or(|top_k| top_k == model.top_k)
             && model.moe_layers.is_none_or(has_layers)
@@ -58,7 +59,7 @@ impl ExpertLoad {
 
     /// The layer whose skew, as the variance of its load, is the median.
     pub fn typical_layer(&self) -> &LayerLoad {
-        let skew = |load: &LayerLoad| load.0.iter().map(|own| own * own).sum::<f64>();
+        let skew = |load: &LayerLoad| load.0.iter().map(|share| share * share).sum::<f64>();
         let mut layers = Vec::from_iter(self.layers.values().map(|load| (skew(load), load)));
         layers.sort_by(|a, b| a.0.total_cmp(&b.0));
         layers[layers.len() / 2].1
@@ -169,7 +170,7 @@ mod tests {
     fn a_drawn_table_has_the_load_and_no_token_picks_an_expert_twice() {
         let counts = [900.0, 700.0, 500.0, 400.0, 300.0, 150.0, 50.0, 0.0];
         let picks = LayerLoad::of_counts(&counts).unwrap().draw(3, 20_000, 1);
-        assert!(picks.chunks(3).all(|own| BTreeSet::from_iter(own).len() == 3));
+        assert!(picks.chunks(3).all(|token_picks| BTreeSet::from_iter(token_picks).len() == 3));
         for (expert, count) in (0..).zip(counts) {
             let (drawn, expected) = (picks.iter().filter(|&&pick| pick == expert).count() as f64, 20.0 * count);
             assert!((drawn - expected).abs() <= 4.0 * expected.sqrt(), "{drawn} for {expected}");

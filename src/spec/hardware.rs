@@ -99,9 +99,7 @@ impl fmt::Display for Hardware {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
     pub name: String,
-    /// Read it with [`Kernel::role`], since the first release stored none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub role: Option<Role>,
+    pub role: Role,
     pub version: String,
     pub precision: Precision,
     pub tiles: Vec<Tile>,
@@ -165,7 +163,7 @@ impl Kernel {
     ) -> Self {
         Self {
             name: name.into(),
-            role: Some(role),
+            role,
             version: version.into(),
             precision,
             tiles,
@@ -189,15 +187,6 @@ impl Kernel {
         let (plural, layouts) = (if layouts.len() > 1 { "s" } else { "" }, Vec::from_iter(layouts).join(" and "));
         let launch = if self.dependent_launch { "on" } else { "off" };
         Some(format!("{how} {}; {layouts} layout{plural}; dependent launch {launch}", self.compiler.as_ref()?))
-    }
-
-    pub fn role(&self) -> Role {
-        // The kernels of results that were stored without roles. New backends do not belong here.
-        self.role.unwrap_or(match self.name.as_str() {
-            "deepgemm" => Role::Reference,
-            "native" | "simd" => Role::Native,
-            _ => Role::Baseline,
-        })
     }
 }
 

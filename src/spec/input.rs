@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::UTF_8;
 
 use super::limits::{LARGEST_CONFIG_FILE, LARGEST_DATA_FILE};
 
@@ -75,7 +75,7 @@ pub fn open_up_to(path: &Path, largest: u64) -> Result<File, InputError> {
 }
 
 fn read_text_up_to(path: &Path, largest: u64) -> Result<String, InputError> {
-    read_bytes(path, largest).map(decode_text)
+    decode_text(read_bytes(path, largest)?).map_err(|error| error.within(path.display()))
 }
 
 pub fn read_bytes(path: &Path, largest: u64) -> Result<Vec<u8>, InputError> {
@@ -88,9 +88,15 @@ pub fn read_bytes(path: &Path, largest: u64) -> Result<Vec<u8>, InputError> {
     Ok(bytes)
 }
 
-/// Lines come back ending in `\n`, and non-breaking spaces as plain ones.
-pub fn decode_text(bytes: Vec<u8>) -> String {
-    let mut text = encoding_of(&bytes).decode(&bytes).0.into_owned();
+/// UTF-8, or what a byte-order mark says. Lines come back ending in `\n`, and non-breaking spaces as plain ones.
+pub fn decode_text(bytes: Vec<u8>) -> Result<String, InputError> {
+    let (text, _, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
+        let fix = "save it as UTF-8, which Excel calls CSV UTF-8, or unpack it if it is an archive";
+        return Err(InputError(format!("line {line} is not UTF-8 text; {fix}")));
+    }
+    let mut text = text.into_owned();
     drop(bytes);
     // Joined files have byte-order marks inside, and DOS tools end a file with Ctrl-Z.
     let marks = [("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n"), ("\u{feff}", ""), ("\u{200b}", ""), ("\x1a", "")];
@@ -99,17 +105,7 @@ pub fn decode_text(bytes: Vec<u8>) -> String {
             text = text.replace(mark, plain);
         }
     }
-    text
-}
-
-/// For a file without a byte-order mark, which `decode` would follow instead. Excel saves CSV as Windows-1252.
-fn encoding_of(bytes: &[u8]) -> &'static Encoding {
-    match bytes {
-        [1..=127, 0, 1..=127, 0, ..] => UTF_16LE,
-        [0, 1..=127, 0, 1..=127, ..] => UTF_16BE,
-        _ if str::from_utf8(bytes).is_ok() => UTF_8,
-        _ => WINDOWS_1252,
-    }
+    Ok(text)
 }
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> InputError {

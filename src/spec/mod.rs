@@ -14,6 +14,7 @@ mod known_models;
 pub mod limits;
 pub mod model;
 pub mod model_file;
+pub mod name_filter;
 pub mod placement;
 pub mod precision;
 mod quantisation;

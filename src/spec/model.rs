@@ -40,6 +40,9 @@ pub struct Model {
     /// The groups of experts among which the router chooses first, where there are several.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expert_groups: Option<u32>,
+    /// The most of those groups that one token visits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups_per_token: Option<u32>,
     /// The format of the routed experts in the checkpoint, or the one most like it, where that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub precision: Option<Precision>,
@@ -82,9 +85,19 @@ impl Model {
             moe_layers: None,
             layers: None,
             expert_groups: None,
+            groups_per_token: None,
             precision: None,
             foreign_format: None,
         }
+    }
+
+    /// That of a table which does not name its shape. It has no weights.
+    pub(crate) fn unknown() -> Self {
+        Self::new("unknown", 1, 1, 0, 0)
+    }
+
+    pub(crate) fn is_unknown(&self) -> bool {
+        *self == Self::unknown()
     }
 
     /// Weights in one expert.
@@ -104,7 +117,7 @@ impl Model {
 
     /// Hidden by intermediate size, or n by k of a dense GEMM.
     pub(crate) fn expert_size(&self) -> String {
-        format!("{}x{}", self.hidden, self.intermediate)
+        if self.is_unknown() { "unknown".into() } else { format!("{}x{}", self.hidden, self.intermediate) }
     }
 
     /// Whether both have the same expert shape, expert count and top-k.

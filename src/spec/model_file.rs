@@ -51,6 +51,7 @@ const SHARED_WIDTH: &[&str] = &[
 ];
 const LAYERS: &[&str] = &["num_hidden_layers", "num_layers", "n_layers"];
 const GROUPS: &[&str] = &["n_group", "n_expert_groups"];
+const GROUPS_PER_TOKEN: &[&str] = &["topk_group", "n_limited_groups"];
 const LAYER_KINDS: &[&str] = &["layers_block_type", "mlp_layer_types", "moe_layer_freq"];
 const FIRST_LAYER: &[&str] =
     &["first_k_dense_replace", "num_dense_layers", "n_dense_layers", "moe_layer_start_index", "moe_layer_num_skipped"];
@@ -124,13 +125,16 @@ fn model(name: String, config: &Value) -> Checked<Model> {
         return Err(FieldError::new(key, format!("is {top_k}, and there are only {choices} experts")));
     }
     let real_top_k = (f64::from(top_k) * f64::from(experts) / f64::from(choices)).round().max(1.0) as u32;
+    let expert_groups = count(config, GROUPS).ok().flatten().filter(|&groups| groups > 1);
+    let is_limit = |&visited: &u32| visited > 0 && Some(visited) < expert_groups;
     let model = Model::new(&name, experts, real_top_k, hidden, intermediate);
     Ok(Model {
         matrices: if is_ungated { 2 } else { 3 },
         shared_experts: shared_experts(config, &model)?,
         moe_layers: moe_layers(config)?.filter(|&layers| layers > 0),
         layers: count(config, LAYERS).ok().flatten().filter(|&layers| layers > 0),
-        expert_groups: count(config, GROUPS).ok().flatten().filter(|&groups| groups > 1),
+        expert_groups,
+        groups_per_token: count(config, GROUPS_PER_TOKEN).ok().flatten().filter(is_limit),
         ..model
     })
 }
@@ -159,7 +163,7 @@ fn shared_experts(config: &Value, model: &Model) -> Checked<f64> {
     let width = count(config, if is_implied { &["intermediate_size"] } else { SHARED_WIDTH })?;
     let shared = count(config, SHARED_COUNT)?.unwrap_or(width.is_some().into());
     let hidden = count(config, &["hidden_size"])?.unwrap_or(model.hidden);
-    let ratio = |own: u32, routed: u32| f64::from(own) / f64::from(routed);
+    let ratio = |size: u32, routed: u32| f64::from(size) / f64::from(routed);
     Ok(f64::from(shared) * ratio(width.unwrap_or(model.intermediate), model.intermediate) * ratio(hidden, model.hidden))
 }
 

@@ -9,14 +9,13 @@ use super::input::InputError;
 pub use super::tables::precision::{Dtype, Precision};
 
 impl Precision {
-    /// This one, then those that a checkpoint in it is served in where the GPU or the kernel lacks it. 4-bit activations
-    /// become BF16 and leave the weights as they are; MXFP4 weights beside FP8 activations are widened to FP8.
+    /// This one, then those that a checkpoint in it is served in where the GPU lacks it. 4-bit weights stay 4-bit, and
+    /// are widened as they are read.
     pub(crate) fn and_stand_ins(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |precision| match precision {
-            Self::Fp4 | Self::Nvfp4 => Some(Self::Fp4Bf16),
-            Self::Fp4Fp8 => Some(Self::Fp8),
-            Self::Fp8 | Self::Fp4Bf16 | Self::Int4Bf16 => Some(Self::Bf16),
-            Self::Bf16 | Self::F32 => None,
+            Self::Fp4 | Self::Nvfp4 | Self::Fp4Fp8 => Some(Self::Fp4Bf16),
+            Self::Fp8 | Self::Fp8Tensor => Some(Self::Bf16),
+            Self::Fp4Bf16 | Self::Int4Bf16 | Self::Bf16 | Self::F32 | Self::Unknown => None,
         })
     }
 }
@@ -54,6 +53,9 @@ serde_plain::derive_serialize_from_display!(Precision);
 
 impl<'de> Deserialize<'de> for Precision {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        match String::deserialize(deserializer)? {
+            name if name == Self::Unknown.name() => Ok(Self::Unknown),
+            name => name.parse().map_err(de::Error::custom),
+        }
     }
 }

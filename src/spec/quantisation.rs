@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::input::excerpt;
-use super::precision::Precision::{self, Bf16, Fp4, Fp4Bf16, Fp4Fp8, Fp8, Int4Bf16, Nvfp4};
+use super::precision::Precision::{self, Bf16, Fp4, Fp4Bf16, Fp4Fp8, Fp8, Fp8Tensor, Int4Bf16, Nvfp4};
 
 /// What a checkpoint says of its routed experts.
 #[derive(Debug, Default, PartialEq)]
@@ -25,7 +25,7 @@ impl Quantisation {
         [&modelopt["quantization"], modelopt, section]
             .into_iter()
             .find_map(modelopt_algorithm)
-            .map(|algorithm| Self::named(&algorithm))
+            .map(|algorithm| if algorithm == "fp8" { Self::exact(Fp8Tensor) } else { Self::named(&algorithm) })
             .or(expert_dtype.map(|dtype| if dtype.contains("fp4") { Self::exact(Fp4Fp8) } else { Self::named(&dtype) }))
             .or_else(|| Self::of_section(section))
             .or(dtype.map(|dtype| Self::named(&dtype)))
@@ -52,6 +52,10 @@ impl Quantisation {
                     Some(_) => Self::exact(if is_fp4("input_tensors") { Fp4 } else { Fp4Fp8 }),
                 })
             }
+            // Static scales of the activations come with one scale for each tensor of weights.
+            (Some(method), _) if method == "fp8" && section["activation_scheme"] == "static" => {
+                Some(Self::exact(if section["weight_block_size"].is_null() { Fp8Tensor } else { Fp8 }))
+            }
             _ if section["load_in_4bit"] == true => Some(Self::like("4-bit bitsandbytes", Some(Int4Bf16))),
             _ if section["load_in_8bit"] == true => Some(Self::named("int8")),
             (method, Some(bits)) if !method.as_ref().is_some_and(|method| method.contains("fp")) => {
@@ -65,7 +69,9 @@ impl Quantisation {
     fn of_group(group: &Value) -> Self {
         let (weights, inputs) = (&group["weights"], group["input_activations"]["num_bits"].as_u64().unwrap_or(16));
         let (bits, is_float) = (weights["num_bits"].as_u64().unwrap_or(16), weights["type"] == "float");
+        let has_blocks = weights["strategy"] != "tensor" && weights["strategy"] != "channel";
         let kind = match (is_float, bits) {
+            (true, 8) if !has_blocks && inputs == 8 => return Self::exact(Fp8Tensor),
             (true, 4) if weights["group_size"] == 16 => "nvfp4".into(),
             (true, 4) => "mxfp4".into(),
             (true, _) => format!("fp{bits}"),
@@ -79,6 +85,7 @@ impl Quantisation {
             // FP16 has BF16's size and rate, and FP32 weights are served in one of the two.
             "bfloat16" | "bf16" | "float16" | "fp16" | "half" | "float32" | "fp32" => Self::exact(Bf16),
             "nvfp4" | "nvfp4_awq" | "modelopt_fp4" | "w4a4_nvfp4" => Self::exact(Nvfp4),
+            "fbgemm_fp8" | "fp8_per_channel_per_token" => Self::exact(Fp8Tensor),
             "w4a4_mxfp4" => Self::exact(Fp4),
             "w4a8_mxfp4" | "w4a8_mxfp4_fp8" | "w4a8_mxfp4_mxfp8" => Self::exact(Fp4Fp8),
             "mxfp4" | "w4a16_mxfp4" => Self::exact(Fp4Bf16),
@@ -139,7 +146,11 @@ mod tests {
             (Value::Null, Bf16),
             (json!({"quant_method": "mxfp4"}), Fp4Bf16),
             (json!({"quant_method": "gptq", "bits": 4}), Int4Bf16),
-            (json!({"quant_method": "fbgemm_fp8"}), Fp8),
+            (json!({"quant_method": "fbgemm_fp8"}), Fp8Tensor),
+            (json!({"quant_algo": "FP8"}), Fp8Tensor),
+            (json!({"quant_method": "fp8", "activation_scheme": "static"}), Fp8Tensor),
+            (json!({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}), Fp8),
+            (group(json!({"num_bits": 8, "type": "float", "strategy": "channel"}), float(8, 0)), Fp8Tensor),
             (json!({"quant_method": "fp8", "expert_dtype": "fp4"}), Fp4Fp8),
             (json!({"quant_method": "fp8", "expert_dtype": "fp4", "moe_quant_algo": "NVFP4"}), Nvfp4),
             (json!({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3"}}}), Fp8),

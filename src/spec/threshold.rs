@@ -9,6 +9,8 @@ use super::units::{Micros, Tbps, Tflops};
 /// Tokens per GPU and step, where the user gives none.
 pub const DECODE_TOKENS: u32 = 256;
 pub const PREFILL_TOKENS: u32 = 32_768;
+/// A step of more tokens than this on each GPU is prefill.
+pub const LARGEST_DECODE: u32 = 2048;
 
 /// A memory bandwidth and an arithmetic rate, peak or achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

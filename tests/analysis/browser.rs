@@ -61,7 +61,7 @@ fn every_kind_of_page_is_whole_and_readable_on_a_phone_and_a_desktop() {
     folder.run("report cpu.json --out cpu", 0);
     folder.run("report partial.json --out partial --compact", 0);
     folder.run("fit stacks.csv --model deepseek-v4.1-flash --out stacks", 0);
-    folder.run("fit short.csv --gpu b200 --out refused", 3);
+    folder.run("fit short.csv --gpu b200 --model deepseek-v4.1-flash --out refused", 3);
     folder.run("plan --requests 8,16,32 --ep 8,16 --out plan", 0);
     let index = concat!("file://", env!("CARGO_MANIFEST_DIR"), "/reports/index.html").to_owned();
     let pages = ["run", "cpu", "partial", "stacks", "refused", "plan"].map(|name| format!("{name}/report.html"));
@@ -79,7 +79,7 @@ fn every_kind_of_page_is_whole_and_readable_on_a_phone_and_a_desktop() {
         "{charts:?}"
     );
     assert_eq!(views[0]["paper"], json!(["rgb(255, 255, 255)", "rgb(255, 255, 255)"]));
-    for (view, precision) in views.iter().step_by(2).zip(["fp4-fp8", "f32", "fp4-fp8", "fp8 block", "fp4-fp8"]) {
+    for (view, precision) in views.iter().step_by(2).zip(["fp4-fp8", "f32", "fp4-fp8", "fp8", "fp4-fp8"]) {
         assert!(view["title"].as_str().unwrap().contains(precision), "{view}");
     }
     chromium(&folder, &["--print-to-pdf=report.pdf"], "run/report.html");
@@ -107,7 +107,7 @@ fn points_tell_their_values_and_the_explorer_adds_up_to_the_plan_also_after_back
     let residuals = items(&seen[1]["rows"]).iter().map(|cells| texts(cells)[2].parse::<f64>().unwrap().abs());
     assert_near(&fitted["fits"][0]["details"]["residual_max"], residuals.fold(0.0, f64::max) / 100.0, 0.001);
 
-    let plan = folder.json("plan --profile result.json --ep 16 --tokens 1024 --domain 8 --nic-gbps 50");
+    let plan = folder.json("plan --profile result.json --ep 16 --tokens 1024 --domain 8 --nic-gbps 50GB/s");
     let (planned, [chosen, after_back]) = (row(&plan, 1024, 16), [&seen[2][0], &seen[2][1]]);
     assert_near(&chosen["layer"], number(&planned["layer_us"]), 0.001);
     assert_near(&chosen["parts"][3], number(&planned["comm_us"]), 0.001);

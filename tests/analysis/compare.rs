@@ -64,7 +64,8 @@ fn trials_with_noise_in_whole_rounds_do_so_too() {
 
 #[test]
 fn trials_on_tables_which_have_no_rounds_do_so_too() {
-    let import = |planted: &Planted, seed| Folder::with("t.csv", planted.table(seed)).json("fit t.csv --gpu b200");
+    let fit = "fit t.csv --gpu b200 --model deepseek-v4.1-flash";
+    let import = |planted: &Planted, seed| Folder::with("t.csv", planted.table(seed)).json(fit);
     check_rates("tables", NOISY, import);
 }
 
@@ -176,7 +177,12 @@ fn markdown_and_junit_hold_the_verdicts_and_what_else_changed() {
 
 /// Fits `base` and `new`, which are tables, and compares them.
 fn compare_tables(base: &str, new: &str, exit: i32) -> Value {
-    let fit = |table| Folder::with("t.csv", table).json("fit t.csv --gpu b200 --rotated");
+    compare_tables_of("--gpu b200", base, new, exit)
+}
+
+fn compare_tables_of(flags: &str, base: &str, new: &str, exit: i32) -> Value {
+    let command = format!("fit t.csv --rotated --model deepseek-v4.1-flash {flags}");
+    let fit = |table| Folder::with("t.csv", table).json(&command);
     pair(&fit(base), &fit(new)).json_with_exit("compare base.json new.json", exit)
 }
 
@@ -198,9 +204,10 @@ fn what_could_not_be_compared_does_not_pass() {
 #[test]
 fn a_few_microseconds_in_a_long_step_count_where_noise_cannot_explain_them() {
     let slow = Planted { tbps: 1.0, tflops: 400.0, ..USUAL };
-    let comparison = compare_tables(&slow.table(0), &Planted { t0_us: 20.0, ..slow }.table(0), 1);
+    let slow_gpu = "--gpu h100 --precision fp8";
+    let comparison = compare_tables_of(slow_gpu, &slow.table(0), &Planted { t0_us: 20.0, ..slow }.table(0), 1);
     assert!(figure(&comparison, "unnamed", "t0_us")["change"].as_f64().unwrap() < 0.025, "{comparison}");
-    compare_tables(&slow.table(0), &Planted { t0_us: 17.0, ..slow }.table(0), 0);
+    compare_tables_of(slow_gpu, &slow.table(0), &Planted { t0_us: 17.0, ..slow }.table(0), 0);
 }
 
 #[test]

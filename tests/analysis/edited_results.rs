@@ -23,8 +23,8 @@ fn a_result_that_was_saved_again_reads_the_same() {
         let text = format!("{result:#}");
         let forms = [
             format!("\u{feff}{}", text.replace('\n', "\r\n")),
-            format!("// Last week's\n{}", text.replace("\"r_star\"", "\"note\": [1,], \"R_Star\"")),
-            text.replace("\"schema\": 1", "\"schema\": 1.0"),
+            text.replace("\"r_star\"", "\"note\": [1], \"R_Star\""),
+            text.replace("\"schema\": 2", "\"schema\": 2.0"),
         ];
         forms.into_iter().for_each(|form| assert_eq!(&Folder::with("saved", form).json("fit saved"), result));
     }

@@ -30,13 +30,14 @@ fn a_profile_keeps_peak_and_achieved_apart_and_plans_as_its_result_does() {
     assert_near(&profile["curve"]["t0_us"], USUAL.t0_us, 1e-2);
     assert_eq!(folder.json("plan --profile profile.json"), folder.json("plan --profile run.json"));
     assert_eq!(folder.json("export run.json --format profile --kernel native")["kernel"], "native");
-    folder.rejects("plan --profile profile.json --precision fp8", "it timed only deepgemm at fp4-fp8");
-    folder.rejects("fit profile.json", "is a profile");
+    folder.rejects("plan --profile profile.json --precision fp8", "its fits are deepgemm at fp4-fp8");
+    assert_eq!(folder.json("fit profile.json")["fits"], profile["fits"]);
+    folder.run("report profile.json --out page", 0);
     folder.rejects("export run.json --format profile --out run.json", "holds a result");
 
-    profile["achieved"]["tbps"] = json!(3);
+    profile["fits"][0]["r_star"] = json!(3);
     folder.write("profile.json", profile.to_string());
-    folder.rejects("plan --profile profile.json", "does not follow");
+    folder.rejects("plan --profile profile.json", "outside its `interval`");
 }
 
 #[test]
@@ -174,7 +175,7 @@ fn an_export_without_a_fitted_figure_says_so() {
     let folder = with_run();
     let below_the_knee = |line: &&str| line.split(',').next().unwrap().parse().map_or(true, |rows: f64| rows <= 32.0);
     folder.write("flat.csv", Vec::from_iter(plain_table().lines().filter(below_the_knee)).join("\n"));
-    folder.run("fit flat.csv --gpu b200 --out flat", 3);
+    folder.run("fit flat.csv --gpu b200 --model deepseek-v4.1-flash --out flat", 3);
     let says_so = |result: &str, format: &str| {
         let output = folder.run(&format!("export {result} --format {format}"), 0);
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap().contains("holds no fitted"))

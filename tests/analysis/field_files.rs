@@ -12,6 +12,8 @@ use crate::support::{
 };
 
 const B200: &str = "--gpu b200 --rotated";
+/// For a table that gives neither its shape nor its precision.
+const SIZED: &str = "--gpu b200 --rotated --model deepseek-v4.1-flash";
 const H100: &str = "--gpu h100 --precision fp8 --model made-up/shape.json";
 const HEADER: &str = "rows_per_expert,experts,time_us";
 
@@ -122,8 +124,8 @@ fn repeats_that_disagree_are_split_by_what_tells_them_apart() {
 
 #[test]
 fn a_tables_own_gpu_shape_and_precision_are_used() {
-    for name in ["two_gpus.csv", "own_shape.csv"] {
-        let result = fit(name, B200);
+    for (name, flags) in [("two_gpus.csv", SIZED), ("own_shape.csv", B200)] {
+        let result = fit(name, flags);
         let [fit] = items(&result["fits"]) else { panic!("{name} is not one curve") };
         assert_near(&fit["tbps"], 6.5, 0.005);
     }
@@ -137,15 +139,18 @@ fn a_tables_own_gpu_shape_and_precision_are_used() {
 }
 
 #[test]
-fn a_knee_at_a_tiles_edge_is_marked() {
-    assert_eq!(fit("tile128.csv", B200)["fits"][0]["tile_edge"], 128);
+fn a_knee_at_a_tiles_edge_is_only_an_upper_bound() {
     let flags = H100.replace("h100", "h20");
-    assert_eq!(fit("tile_steps.csv", &flags)["fits"][0]["tile_edge"], 64);
-    assert!(folder().text(&format!("fit made-up/tile_steps.csv {flags}")).contains("tile edge"));
-    // A round knee is marked only where the formula's is far lower.
-    for (gpu, tile) in [("h20", json!(128)), ("h100", Value::Null)] {
-        let lines = planted_lines(|r, e, _| format!("{r},{e},{}", 20.0 + 40.0 * e * (r / 120.0).hypot(1.0)));
-        assert_eq!(fit_text(format!("{HEADER}\n{lines}"), &format!("--gpu {gpu}"), 0)["fits"][0]["tile_edge"], tile);
+    for (name, flags, tile) in [("tile128.csv", B200, 128), ("tile_steps.csv", &flags, 64)] {
+        let fit = &fit_text(sample(name), flags, 3)["fits"][0];
+        assert_eq!(json!([fit["tile_edge"], fit["r_star"], fit["refused"][0]]), json!([tile, null, "tile_limited"]));
+        assert_near(&fit["r_star_upper_bound"], tile.into(), 0.25);
+    }
+    // A round knee is taken for an edge only where the formula's is far lower.
+    for (gpu, read_us, tile, exit) in [("h20", 40.0, json!(128), 3), ("h100", 16.0, Value::Null, 0)] {
+        let lines = planted_lines(|r, e, _| format!("{r},{e},{}", 20.0 + read_us * e * (r / 120.0).hypot(1.0)));
+        let flags = format!("--gpu {gpu} --precision fp8 --model deepseek-v4.1-flash");
+        assert_eq!(fit_text(format!("{HEADER}\n{lines}"), &flags, exit)["fits"][0]["tile_edge"], tile);
     }
 }
 
@@ -223,7 +228,9 @@ fn files_of_one_kernel_make_one_curve() {
     assert_eq!(folder.json("fit both"), result);
 
     let Some(folder) = with_reference_data("InferSim's tables") else { return };
-    let result = folder.json("fit data/field/infersim_h800_decode.csv data/field/infersim_h800_prefill.csv --gpu h800");
+    let result = folder.json(
+        "fit data/field/infersim_h800_decode.csv data/field/infersim_h800_prefill.csv --gpu h800 --precision fp8",
+    );
     let [fit] = items(&result["fits"]) else { panic!("not one curve") };
     for (key, expected) in [("r_star", 221.0), ("tbps", 2.96), ("tflops", 1313.0)] {
         assert_near(&fit[key], expected, 0.02);

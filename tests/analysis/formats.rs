@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::samples::{as_parquet, assert_planted_link};
 use crate::support::{
-    Folder, MOE_HEADER, assert_near, fused_table, items, moe_lines, nccl_table, plain_table, planted_lines,
+    Folder, MOE_HEADER, assert_near, fused_table, items, moe_lines, nccl_table, number, plain_table, planted_lines,
 };
 
 fn fit(content: impl AsRef<[u8]>, flags: &str) -> Value {
@@ -58,19 +58,17 @@ fn spreadsheet_dialects_give_the_same_points() {
         ),
     ];
     let points = |content: &[u8]| fit(content, "--gpu b200")["curves"][0]["points"].clone();
-    let windows_1252 =
-        [b"Rows per expert,Experts,Time (\xb5s)", &table.as_bytes()[table.find('\n').unwrap()..]].concat();
-    for dialect in dialects.iter().map(String::as_bytes).chain([&utf16, &utf16[2..], &windows_1252]) {
+    for dialect in dialects.iter().map(String::as_bytes).chain([&utf16[..]]) {
         assert_eq!(points(dialect), points(table.as_bytes()), "{}", String::from_utf8_lossy(dialect));
     }
 }
 
 #[test]
-fn a_name_in_windows_1252_keeps_its_letters() {
+fn a_table_in_another_encoding_is_refused_with_the_way_to_save_it() {
     let table = plain_table().replace('\n', ",caf?\n").replacen("caf?", "kernel", 1);
-    let result = fit(Vec::from_iter(table.bytes().map(|byte| if byte == b'?' { 0xe9 } else { byte })), "--gpu b200");
-    assert_planted(&result["fits"][0]);
-    assert_eq!(result["fits"][0]["kernel"], "café");
+    let windows_1252 = Vec::from_iter(table.bytes().map(|byte| if byte == b'?' { 0xe9 } else { byte }));
+    Folder::with("table", windows_1252).rejects("fit table --gpu b200", "line 2 is not UTF-8 text; save it as UTF-8");
+    assert_eq!(fit(table.replace('?', "é"), "--gpu b200")["fits"][0]["kernel"], "café");
 }
 
 #[test]
@@ -146,8 +144,10 @@ fn a_mixed_table_is_split_and_every_row_is_accounted_for() {
     let result = folder.json("fit moe.csv");
     let [gated, ungated, too_fast] = items(&result["fits"]) else { panic!("{}", result["fits"]) };
     assert_planted(gated);
-    assert_eq!(json!([gated["low_plateau"], ungated["low_plateau"]]), json!([false, true]));
-    assert_near(&ungated["tbps"], 2.0 * 2688.0 * 1856.0 / 4e6, 1e-3);
+    // Its two matrices are read at 2.5 TB/s. That is under half of the peak.
+    assert_eq!(json!([gated["low_plateau"], ungated["low_plateau"], ungated["r_star"]]), json!([false, true, null]));
+    assert_near(&ungated["r_star_upper_bound"], 100.0, 1e-3);
+    assert_eq!(result["curves"][number(&ungated["curve"]) as usize]["model"]["matrices"], 2);
     assert_eq!(too_fast["refused"], json!(["faster_than_peak", "fit_above_peak"]));
     assert_eq!(result["left_out"]["precision `int8_wo`, which rstar does not know"], 39);
     insta::assert_snapshot!(folder.text("fit moe.csv"));
@@ -165,7 +165,8 @@ fn filters_choose_curves_and_list_the_choices_when_none_is_left() {
         ("--gpu b200", json!(["5120x2304", "2688x1856"])),
     ];
     for (flags, shapes) in cases {
-        let result = folder.json(&format!("fit moe.csv {flags}"));
+        let exit = if shapes[0] == "2688x1856" { 3 } else { 0 };
+        let result = folder.json_with_exit(&format!("fit moe.csv {flags}"), exit);
         assert_eq!(items(&result["fits"]).iter().map(|fit| fit["shape"].clone()).collect::<Value>(), shapes, "{flags}");
     }
     folder.rejects("fit moe.csv --precision nvfp4", "--precision bf16, fp4-fp8, fp8");

@@ -8,6 +8,7 @@ use crate::support::{Folder, assert_near, nccl_table, number, plain_table, row, 
 
 /// One copy of a token of the default model, there and back.
 const ROUND_TRIP: f64 = 15_616.0;
+const H200: &str = "plan --gpu h200 --precision fp8";
 
 /// An nccl-tests log of 8 GPUs on `hosts` hosts, from 64 KiB to 64 MiB.
 fn log(gpu: &str, hosts: u32, alpha: f64, beta: f64) -> String {
@@ -36,7 +37,7 @@ fn with_links(text: &str) -> Folder {
 #[test]
 fn a_fit_across_nodes_is_never_taken_for_nvlink() {
     let folder = with_links(&log("H200", 2, 40.0, 30.0));
-    let (plan, peaks) = (folder.json("plan --gpu h200 --links links"), folder.json("plan --gpu h200"));
+    let (plan, peaks) = (folder.json(&format!("{H200} --links links")), folder.json(H200));
     [2, 4, 8].into_iter().for_each(|ep| assert_eq!(row(&plan, 256, ep), row(&peaks, 256, ep)));
 
     // 4 of each 7 bytes crossed the network in the fit. At EP16, half of a token's 6 copies do.
@@ -44,10 +45,10 @@ fn a_fit_across_nodes_is_never_taken_for_nvlink() {
     assert_near(&at_16["comm_us"], 80.0 + 256.0 * 3.0 * ROUND_TRIP / (30e3 * 4.0 / 7.0), 2e-3);
     assert_eq!(json!([at_16["comm_basis"], at_16["reachable"]]), json!(["extrapolated", true]));
 
-    let halves = folder.json("plan --gpu h200 --links links --domain 4 --nic-gbps 50");
+    let halves = folder.json(&format!("{H200} --links links --domain 4 --nic-gbps 50GB/s"));
     assert_near(&row(&halves, 256, 8)["comm_us"], 80.0 + 256.0 * 5.25 * ROUND_TRIP / 30e3, 2e-3);
     assert_eq!([4, 8].map(|ep| &row(&halves, 256, ep)["comm_basis"]), ["datasheet", "imported"]);
-    let slow_nic = folder.json("plan --gpu h200 --links links --domain 4 --nic-gbps 5");
+    let slow_nic = folder.json(&format!("{H200} --links links --domain 4 --nic-gbps 5GB/s"));
     assert_near(&row(&slow_nic, 256, 8)["comm_us"], 256.0 * 3.0 * ROUND_TRIP / 5e3, 1e-9);
 }
 
@@ -55,7 +56,7 @@ fn a_fit_across_nodes_is_never_taken_for_nvlink() {
 fn a_profile_and_its_report_keep_what_their_links_span() {
     let folder = Folder::with("links.txt", log("B200", 2, 40.0, 30.0));
     folder.write("curve.csv", plain_table());
-    folder.run("fit curve.csv links.txt --gpu b200 --out both", 0);
+    folder.run("fit curve.csv links.txt --gpu b200 --model deepseek-v4.1-flash --out both", 0);
     folder.write("profile.json", folder.text("export both --format profile"));
     let plan = folder.json("plan --profile profile.json");
     assert_eq!(plan["rows"], folder.json("plan --profile both")["rows"]);
@@ -80,7 +81,7 @@ fn links_serve_without_a_profile_and_are_extrapolated_outside_their_sizes() {
     assert_eq!(marks, ["extrapolated", "imported", "extrapolated"]);
 
     let beyond = with_links(&nccl_table()).json("plan --links links --domain 8");
-    assert_eq!(row(&beyond, 256, 16)["reachable"], false);
+    assert_near(&row(&beyond, 256, 16)["comm_us"], 256.0 * 3.0 * ROUND_TRIP / 50e3, 1e-9);
 }
 
 #[test]
@@ -93,7 +94,7 @@ fn deepeps_table_gives_its_own_times_across_nodes() {
     let folder = Folder::new();
     std::os::unix::fs::symlink(table, folder.path("deepep.parquet")).unwrap();
     folder.run("fit deepep.parquet --model deepseek-v3 --out links", 0);
-    for topology in ["", "--domain 8 --nic-gbps 50"] {
+    for topology in ["", "--domain 8 --nic-gbps 50GB/s"] {
         let plan = folder.json(&format!("plan --gpu h200 --model deepseek-v3 --links links --tokens 8,128 {topology}"));
         for (tokens, ep, timed) in [(8, 16, 59.8), (8, 32, 73.8), (8, 64, 78.0), (128, 32, 406.2)] {
             assert_near(&row(&plan, tokens, ep)["comm_us"], timed, 0.05);
@@ -105,7 +106,7 @@ fn deepeps_table_gives_its_own_times_across_nodes() {
 #[test]
 fn dedup_for_each_node_crosses_the_nic_once_a_node() {
     let plan = |flags: &str| Folder::new().json(&format!("plan --tokens 256 {flags}"));
-    let nodes = plan("--nic-gbps 50 --dedup node");
+    let nodes = plan("--nic-gbps 50GB/s --dedup node");
     let crossings = 3.0 * (1.0 - 0.75f64.powi(6));
     assert_near(&row(&nodes, 256, 32)["comm_us"], 256.0 * crossings * ROUND_TRIP / 50e3, 1e-9);
     assert_eq!(row(&nodes, 256, 8), row(&plan("--dedup"), 256, 8));
@@ -132,17 +133,16 @@ fn dispatch_is_bf16_where_the_activations_are() {
 }
 
 #[test]
-fn a_rate_takes_a_unit_and_an_implausible_bare_one_is_warned_of() {
+fn a_rate_takes_a_unit_and_an_ambiguous_or_implausible_bare_one_is_refused() {
     let folder = Folder::new();
     let with_units =
-        folder.json("plan --nic-gbps 400Gb/s --link-gbps 450GB/s --tbps 4000GB/s --tflops 2PFLOP/s --domain 8");
-    let bare = "plan --nic-gbps 50 --link-gbps 450 --tbps 4 --tflops 2000 --domain 8";
+        folder.json("plan --nic-gbps 800Gb/s --link-gbps 450GB/s --tbps 4000GB/s --tflops 2PFLOP/s --domain 8");
+    let bare = "plan --nic-gbps 100GB/s --link-gbps 450 --tbps 4 --tflops 2000 --domain 8";
     assert_eq!(with_units["rows"], folder.json(bare)["rows"]);
-    assert_eq!(folder.json("plan --nic-gbps 400")["machine"]["nic_gbps"], 400.0);
-    let is_warned = |flags: &str| folder.run(&format!("plan {flags}"), 0).stderr.starts_with(b"warning: --");
-    for flags in ["--nic-gbps 400", "--link-gbps 1800", "--tbps 8000", "--tflops 9000"] {
-        assert!(is_warned(flags), "{flags}");
-    }
-    assert!(!["--nic-gbps 400GB/s", "--nic-gbps 100", "--link-gbps 900"].into_iter().any(is_warned));
+    folder.rejects("plan --nic-gbps=100", "100Gb/s is 12.5 GB/s, and 100GB/s is 800 Gb/s");
     folder.rejects("plan --nic-gbps 400gbps", "400Gb/s or 50GB/s");
+    for (flag, unit) in [("--link-gbps 1800", "GB/s"), ("--tbps 8000", "TB/s"), ("--tflops 9000", "TFLOP/s")] {
+        folder.rejects(&format!("plan {flag}"), "implausible");
+        folder.run(&format!("plan {flag}{unit}"), 0);
+    }
 }

@@ -123,7 +123,7 @@ fn a_gpus_time_is_the_sum_over_its_experts() {
 fn an_even_load_gives_the_plan_without_one() {
     let folder = skewed(2, 96, 0.0, 0);
     folder.write("table.csv", plain_table());
-    folder.run("fit table.csv --gpu b200 --out fitted", 0);
+    folder.run("fit table.csv --gpu b200 --model deepseek-v4.1-flash --out fitted", 0);
     for flags in ["", "--routing random", "--profile fitted"] {
         let flags = format!("--tokens 2,256,4096 --ep 2,16 {flags}");
         let [loaded, plain] = [SKEWED, "--model model.json"].map(|start| folder.json(&format!("plan {start} {flags}")));
@@ -138,7 +138,10 @@ fn an_even_load_gives_the_plan_without_one() {
 #[test]
 fn a_measured_imbalance_scales_arithmetic_and_spare_slots_cost_their_weights() {
     let plan = |flags: &str| row(&Folder::new().json(&format!("plan --ep 64 --tokens 256 {flags}")), 256, 64).clone();
-    assert_eq!(plan("--lb 2.5"), plan("--hot 10"));
+    let (measured, hot) = (plan("--lb 2.5"), plan("--hot 10"));
+    ["lb", "compute_us", "comm_us", "layer_us"]
+        .iter()
+        .for_each(|key| assert_near(&measured[key], number(&hot[key]), 1e-12));
     let spare = plan("--lb 1.1 --redundant 32");
     assert_eq!(
         (&spare["redundant"], &spare["experts_per_gpu"], &plan("")["redundant"]),
@@ -154,7 +157,7 @@ fn time_is_never_slower_than_eplb() {
     for (seed, flags) in [(1, "--redundant 0"), (2, "--redundant 32"), (3, "--redundant 16 --profile fitted")] {
         let folder = skewed(2, 64, 2.0, seed);
         folder.write("table.csv", plain_table());
-        folder.run("fit table.csv --gpu b200 --out fitted", 0);
+        folder.run("fit table.csv --gpu b200 --model deepseek-v4.1-flash --out fitted", 0);
         let plan = |balance| {
             folder.json(&format!("plan {SKEWED} {flags} --ep 8,16,32 --tokens 2,64,512,4096 --balance {balance}"))
         };
@@ -191,7 +194,7 @@ fn the_plan_says_where_only_twins_are_faster() {
 #[test]
 fn auto_replicates_only_above_r_star_and_within_memory() {
     let folder = skewed(2, 64, 2.0, 1);
-    let plan = |flags: &str| folder.json(&format!("plan {SKEWED} --ep 32 --tokens 2,4096 {flags}"));
+    let plan = |flags: &str| folder.json(&format!("plan {SKEWED} --domain 32 --ep 32 --tokens 2,4096 {flags}"));
     let (auto, none) = (plan("--redundant auto"), plan("--balance time"));
     assert_eq!(row(&auto, 2, 32)["redundant"], 0);
     assert!(number(&row(&auto, 4096, 32)["layer_us"]) < 0.8 * number(&row(&none, 4096, 32)["layer_us"]));
@@ -218,6 +221,9 @@ fn slots(layer: &Value) -> Vec<u64> {
 #[test]
 fn every_expert_has_a_slot_and_none_two_on_one_gpu() {
     let folder = skewed(2, 20, 4.0, 1);
+    // A load this steep is possible only with a smaller top-k.
+    let model = std::fs::read_to_string(folder.path("model.json")).unwrap();
+    folder.write("model.json", model.replace(r#""num_experts_per_tok":4"#, r#""num_experts_per_tok":2"#));
     for (ep, redundant, tokens) in [(2, 20, 4096), (3, 0, 256), (4, 8, 1), (4, 24, 4096), (20, 20, 512)] {
         let flags = format!("{SKEWED} --ep {ep} --redundant {redundant} --tokens {tokens}");
         let file = folder.json(&format!("place {flags} --format sglang"));
@@ -269,6 +275,6 @@ fn across_nodes_eplb_keeps_each_group_on_one() {
         let file = folder().json(&format!("place {TOY} --ep 4 --redundant 4 --balance eplb --format sglang {flags}"));
         BTreeSet::from_iter(slots(&file["physical_to_logical_map"][1])[..10].iter().map(|expert| expert / 4)).len()
     };
-    assert_eq!(groups_on_first_node("--domain 2 --nic-gbps 50"), 2);
-    assert!(groups_on_first_node("--domain 2 --nic-gbps 50 --groups 1") > 2 && groups_on_first_node("") > 2);
+    assert_eq!(groups_on_first_node("--domain 2 --nic-gbps 50GB/s"), 2);
+    assert!(groups_on_first_node("--domain 2 --nic-gbps 50GB/s --groups 1") > 2 && groups_on_first_node("") > 2);
 }

@@ -1,7 +1,9 @@
 //! The commands that read results and tables, and the library behind them. Nothing here needs a GPU or the emulator.
 
+mod agreement;
 mod browser;
 mod compare;
+mod defaults;
 mod documents;
 mod edited_results;
 mod exports;
@@ -11,16 +13,17 @@ mod fuzz;
 mod limits;
 mod link_plans;
 mod loads;
+mod manual;
 mod models;
 mod nccl_logs;
 mod peaks;
+mod plan_properties;
 mod prediction;
 mod profiles;
 mod properties;
 mod published;
 mod python;
 mod pytorch;
-mod released;
 mod reports;
 mod round_trip;
 mod runs;

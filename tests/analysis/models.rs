@@ -77,7 +77,7 @@ fn what_stands_in_for_a_precision_is_said() {
         ("--model gpt-oss-120b --gpu h100", "fp4-bf16", None),
         ("--model kimi-k2.5 --gpu a100", "int4-bf16", None),
         ("--model kimi-k2 --tbps 5 --tflops 2000 --link-gbps 400", "fp8", None),
-        ("--gpu h200", "fp8", Some("is fp4-fp8, which NVIDIA H200 lacks, so fp8 is")),
+        ("--gpu h200", "fp4-bf16", Some("is fp4-fp8, which NVIDIA H200 lacks, so fp4-bf16 is")),
         ("--model deepseek-v3 --gpu a100", "bf16", Some("lacks, so bf16 is")),
         ("--model nvfp4.json --gpu h200", "fp4-bf16", Some("lacks, so fp4-bf16 is")),
         ("--model deepseek-v3 --precision nvfp4", "nvfp4", Some("is fp8, and nvfp4 is")),
@@ -103,8 +103,10 @@ fn of_a_tables_precisions_the_plan_takes_the_checkpoints() {
     let dtypes = ["bfloat16", "int4_wo", "w4a16_mxfp4"];
     let lines = dtypes.map(|dtype| moe_lines(&format!("NVIDIA B200,kernel,{dtype},2560,1024,1,balanced")));
     let folder = Folder::with("table.csv", format!("{MOE_HEADER}\n{}", lines.concat()));
-    folder.run("fit table.csv --rotated --out fit", 0);
-    for (model, precision) in [("kimi-k2.5", "int4-bf16"), ("gpt-oss-120b", "fp4-bf16"), ("deepseek-v3", "bf16")] {
+    folder.run("fit table.csv --rotated --out fit", 3);
+    folder.rejects("plan --profile fit --model deepseek-v3", "experts are fp8, and only bf16, fp4-bf16, int4-bf16 was");
+    let cases = [("kimi-k2.5", "int4-bf16"), ("gpt-oss-120b", "fp4-bf16"), ("deepseek-v3 --precision bf16", "bf16")];
+    for (model, precision) in cases {
         let plan = folder.json(&format!("plan --profile fit --model {model}"));
         assert_eq!((&plan["precision"], substitution(&plan).is_some()), (&json!(precision), precision == "bf16"));
     }
@@ -112,7 +114,7 @@ fn of_a_tables_precisions_the_plan_takes_the_checkpoints() {
 
 #[test]
 fn cards_without_nvlink_are_planned_on_pcie() {
-    for (gpu, r_star, link) in [("rtx-pro-6000", 155.6, 64.0), ("rtx-5090", 62.1, 64.0), ("h100-nvl", 214.2, 300.0)] {
+    for (gpu, r_star, link) in [("rtx-pro-6000", 155.6, 64.0), ("rtx-5090", 62.1, 64.0), ("h100-nvl", 56.9, 300.0)] {
         let plan = Folder::new().json(&format!("plan --gpu {gpu}"));
         assert_near(&plan["r_star"], r_star, 1e-3);
         assert_eq!(plan["machine"]["link_gbps"], link);
@@ -129,7 +131,6 @@ fn a_fit_may_name_a_gpu_that_is_not_in_the_catalogue() {
     assert_near(&fit["r_star"], 100.0, 1e-3);
     assert!(result["warnings"].to_string().contains("MI300X is not in the catalogue"));
     assert!(folder.text("fit curve.csv --gpu b2000 --precision fp8").contains("`b200`"));
-    folder.rejects("fit curve.csv --gpu MI300X", "--precision");
 
     folder.write("named.csv", format!("{MOE_HEADER}\n{}", moe_lines("NVIDIA B200,kernel,fp8,2560,1024,1,balanced")));
     folder.rejects("fit named.csv --gpu b2000", "did you mean `b200`");

@@ -60,7 +60,8 @@ fn notes(plan: &Value) -> String {
 #[test]
 fn a_shape_and_an_ep_that_were_never_timed_are_predicted_and_an_all_to_all_spares_the_groups_tokens() {
     let folder = fitted(table(&SHAPES[1..], &[1, 2, 8, 16], |_, _, _| 1.0), SHAPES[0]);
-    let plan = |exchange| folder.json(&format!("{PLAN} --ep 4,16 --tokens 2,64,1024 --exchange {exchange}"));
+    let plan =
+        |exchange| folder.json(&format!("{PLAN} --ep 4,16 --domain 16 --tokens 2,64,1024 --exchange {exchange}"));
     let (gathered, dispatched) = (plan("allgather"), plan("alltoall"));
     assert_eq!(json!([gathered["scaled"], gathered["profile"]["timed"]["shapes"]]), json!([true, 4]));
     for (plan, is_gathered) in [(&gathered, true), (&dispatched, false)] {
@@ -81,9 +82,9 @@ fn a_shape_and_an_ep_that_were_never_timed_are_predicted_and_an_all_to_all_spare
         assert_eq!(row(&exported, 64, 4)[key], row(&dispatched, 64, 4)[key]);
     }
     let mut profile = folder.json("export result.json --format profile");
-    profile["timed"][1]["points"][2][1] = json!(0);
+    profile["curves"][1]["points"][2]["experts"] = json!(0);
     folder.write("profile.json", profile.to_string());
-    folder.rejects("plan --profile profile.json", "timed[1].points[2]");
+    folder.rejects("plan --profile profile.json", "curves[1].points[2].experts");
 }
 
 #[test]
@@ -91,7 +92,7 @@ fn a_range_is_as_wide_as_the_scatter_and_may_leave_the_pick_open() {
     let plan = |scatter: f64| {
         let ripple = |(hidden, _), ep, tokens: u32| 1.0 + scatter * f64::from(hidden + 31 * ep + 7 * tokens).sin();
         let folder = fitted(table(&SHAPES[1..], &[2, 4, 8, 16], ripple), SHAPES[0]);
-        let plan = format!("{PLAN} --ep 2,4,8,16 --tokens 1024");
+        let plan = format!("{PLAN} --domain 16 --ep 2,4,8,16 --tokens 1024");
         (folder.json(&plan), folder.text(&plan))
     };
     let ((quiet, _), (noisy, text)) = (plan(0.0), plan(0.15));
@@ -130,7 +131,7 @@ fn a_curve_that_stops_before_its_knee_still_plans_and_says_where_it_ends() {
     let short = lines.lines().filter(|line| line.split(',').next().unwrap().len() <= 2);
     let folder =
         Folder::with("table.csv", format!("rows_per_expert,experts,time_us\n{}\n", Vec::from_iter(short).join("\n")));
-    let refused = fit(&folder, "table.csv --gpu b200")["fits"][0].clone();
+    let refused = fit(&folder, "table.csv --gpu b200 --model deepseek-v4.1-flash")["fits"][0].clone();
     folder.run("export result.json --format profile --out profile.json", 0);
     let plan = folder.json("plan --profile result.json --ep 8");
     assert_eq!(plan, folder.json("plan --profile profile.json --ep 8"));

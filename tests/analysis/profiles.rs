@@ -14,7 +14,7 @@ fn results() -> Folder {
     let folder = Folder::with("curve.csv", plain_table());
     folder.write("links.csv", nccl_table());
     for (files, out) in [("curve.csv", "curve"), ("links.csv", "links"), ("curve.csv links.csv", "both")] {
-        folder.run(&format!("fit {files} --gpu b200 --out {out}"), 0);
+        folder.run(&format!("fit {files} --gpu b200 --model deepseek-v4.1-flash --out {out}"), 0);
     }
     folder
 }
@@ -22,7 +22,7 @@ fn results() -> Folder {
 #[test]
 fn a_layer_is_the_curve_the_shared_expert_and_the_link() {
     let folder = results();
-    let plan = folder.json("plan --profile both");
+    let plan = folder.json("plan --profile both --domain 128");
     let at_8 = row(&plan, 256, 8);
     let (experts, link) = (planted_time(32.0, 48.0) + SHARED_US, 2.0 * 10.0 + 256.0 * 5.25 * 15_616.0 / 400e3);
     assert_near(&plan["r_star"], 100.0, 1e-3);
@@ -32,19 +32,21 @@ fn a_layer_is_the_curve_the_shared_expert_and_the_link() {
     assert_near(&at_8["overlapped_us"], experts, 1e-3);
     assert_near(&at_8["weight_read_us"], 117.2 * 8.0 / TBPS, 1e-3);
     assert_eq!(at_8["peak"], row(&folder.json("plan"), 256, 8)["peak"]);
-    assert_eq!(plan["rows"], folder.json("plan --profile curve/result.json --links links")["rows"]);
+    assert_eq!(plan["rows"], folder.json("plan --profile curve/result.json --links links --domain 128")["rows"]);
 
     let bases = |ep| json!([row(&plan, 256, ep)["basis"], row(&plan, 256, ep)["comm_basis"]]);
     assert_eq!((bases(8), bases(64)), (json!(["imported", "imported"]), json!(["extrapolated", "extrapolated"])));
     assert_eq!(row(&folder.json("plan --profile curve"), 256, 8)["comm_basis"], "datasheet");
-    insta::assert_snapshot!(folder.text("plan --profile both --tokens 256 --ep 4,8,64"));
+    insta::assert_snapshot!(folder.text("plan --profile both --domain 64 --tokens 256 --ep 4,8,64"));
 }
 
 #[test]
 fn overlap_decides_only_when_asked_for() {
     let folder = results();
-    let advice =
-        |flags| folder.json(&format!("plan --profile curve --tokens 256 --link-gbps 100 {flags}"))["advice"][0].clone();
+    let advice = |flags| {
+        folder.json(&format!("plan --profile curve --tokens 256 --link-gbps 100 --domain 128 {flags}"))["advice"][0]
+            .clone()
+    };
     // Serial: 369, 341 and 331 µs at EP16, 32 and 128. Overlapped: 232 µs at EP8, and no better than 225 after.
     let (serial, overlapped) = (advice(""), advice("--overlap"));
     assert_eq!(json!([serial["recommended_ep"], serial["overlapped_ep"]]), json!([32, 8]));
@@ -53,7 +55,7 @@ fn overlap_decides_only_when_asked_for() {
 
 #[test]
 fn another_shape_is_scaled_and_says_so() {
-    let plan = results().json("plan --profile curve --model qwen3-235b");
+    let plan = results().json("plan --profile curve --model qwen3-235b --precision fp4-fp8");
     let read_one = 3.0 * 4096.0 * 1536.0 * 0.53125 / TBPS / 1e6;
     assert_near(&row(&plan, 256, 4)["overlapped_us"], 20.0 + 32.0 * read_one * 0.64f64.hypot(1.0), 1e-3);
     assert_eq!(json!([plan["scaled"], row(&plan, 256, 4)["basis"]]), json!([true, "scaled"]));
@@ -64,7 +66,7 @@ fn a_fused_kernel_pays_for_the_nic_and_not_for_nvlink() {
     let folder = results();
     folder.write("fused.csv", fused_table());
     folder.run("fit fused.csv --out fused", 0);
-    let plan = folder.json("plan --profile fused --links links --domain 8 --nic-gbps 50");
+    let plan = folder.json("plan --profile fused --links links --domain 8 --nic-gbps 50GB/s");
     assert_near(&row(&plan, 256, 8)["layer_us"], planted_time(32.0, 48.0) + SHARED_US, 1e-3);
     assert_eq!(row(&plan, 256, 8)["comm_basis"], "in_kernel");
     assert_near(&row(&plan, 256, 64)["comm_us"], 419.8, 1e-3);
@@ -81,7 +83,7 @@ fn a_result_that_cannot_serve_says_why() {
     folder.rejects("plan --profile newer.json", "update rstar");
 
     folder.write("short.csv", "rows_per_expert,experts,time_us\n1,24,100\n");
-    folder.run("fit short.csv --gpu b200 --out short", 3);
+    folder.run("fit short.csv --gpu b200 --model deepseek-v4.1-flash --out short", 3);
     assert!(String::from_utf8(folder.run("plan --profile short", 3).stderr).unwrap().contains("too_few_points"));
 }
 
@@ -92,7 +94,10 @@ fn the_library_reads_the_same_profile() {
     let machine = Machine::of(Catalogue::load(None).unwrap().get("b200").unwrap(), precision).unwrap();
     let mut planner = Planner::new(model, precision, machine);
     planner.profile = Some(Profile::read(&folder.path("both"), &planner.model, precision).unwrap());
-    assert_eq!(json!(planner.plan().unwrap()), folder.json("plan --profile both --model deepseek-v3"));
+    assert_eq!(
+        json!(planner.plan().unwrap()),
+        folder.json("plan --profile both --model deepseek-v3 --precision fp4-fp8")
+    );
     planner.precision = Precision::Fp8;
     assert!(planner.plan().unwrap_err().to_string().contains("do not carry over"));
 }
@@ -116,7 +121,7 @@ fn an_own_run_is_fitted_again_and_brings_its_origin_links_and_domain() {
     };
     let speeds = [("", 100.0), ("_dedup", 200.0), ("_hot", 900.0)];
     let links = speeds.map(|(kind, beta)| ["dispatch", "combine"].map(|op| link(&format!("{op}{kind}"), beta)));
-    (own["origin"], own["domain"], own["links"]) = (json!("emulated"), json!(4), json!(links.concat()));
+    (own["origin"], own["domain"], own["links"]) = (json!("emulated"), json!(16), json!(links.concat()));
     folder.write("emulated.json", own.to_string());
     assert_eq!(folder.json_with_exit("fit emulated.json", 3)["origin"], "emulated");
 
@@ -124,7 +129,7 @@ fn an_own_run_is_fitted_again_and_brings_its_origin_links_and_domain() {
         let plan = folder.json(&format!("plan --profile curve --links emulated.json --tokens 256 {flag}"));
         let (at_4, advice) = (row(&plan, 256, 4), &plan["advice"][0]);
         assert_near(&at_4["comm_us"], 20.0 + 256.0 * number(&at_4["copies"]) * 15_616.0 / beta, 1e-3);
-        assert_eq!(json!([plan["origin"], advice["recommended_ep"]]), json!(["emulated", 4]));
+        assert_eq!(json!([plan["origin"], plan["machine"]["domain"]]), json!(["emulated", 16]));
         assert!(advice["reason"].as_str().unwrap().contains("emulated"));
     }
 }

@@ -85,7 +85,7 @@ proptest! {
     }
 
     #[test]
-    fn compute_time_does_not_depend_on_ep(
+    fn compute_time_depends_on_ep_only_through_the_fullest_gpu(
         experts in 8..512u32,
         top_k in 1..=8u32,
         (hidden, intermediate) in (256..8192u32, 256..8192u32),
@@ -97,8 +97,10 @@ proptest! {
         let machine = Machine::of(Catalogue::load(None).unwrap().get("b200").unwrap(), Precision::Fp8).unwrap();
         let mut planner = Planner::new(model, Precision::Fp8, machine);
         (planner.tokens, planner.eps) = (vec![tokens], (1..=experts).collect());
-        let operations = [6, top_k + shared, tokens, hidden, intermediate].map(f64::from).iter().product::<f64>();
+        let for_each_pick = [6, tokens, hidden, intermediate].map(f64::from).iter().product::<f64>();
         for row in planner.plan().unwrap().rows {
+            let fullest = f64::from(experts.next_multiple_of(row.ep)) / f64::from(experts);
+            let operations = for_each_pick * (f64::from(top_k) * fullest + f64::from(shared));
             prop_assert!((row.times.compute_us.0 * 4.5e9 / operations - 1.0).abs() < 1e-12);
         }
     }

@@ -47,12 +47,12 @@ fn every_link_table_gives_its_reference_lines() {
                 let word = |key: &str| link[key].as_str().unwrap();
                 let label = match word("op") {
                     "alltoall" => "alltoall".into(),
-                    op => format!("{} {op} {}", word("kernel"), word("precision")),
+                    op => format!("{} alltoall_{op} {}", word("kernel"), word("precision")),
                 };
                 let mut expected = expected[format!("{label} n={}", link["gpus"])].clone();
                 // The reference keeps a size that is over twice as slow as the line. EP8 and EP32 have 13.8 and 14.6 µs.
-                if link["op"] == "alltoall_combine" && link["gpus"] == 16 {
-                    assert!(result["warnings"].to_string().contains("alltoall_combine on 16 GPUs: set aside"));
+                if link["op"] == "combine" && link["gpus"] == 16 {
+                    assert!(result["warnings"].to_string().contains(" combine on 16 GPUs: set aside"));
                     (expected["alpha_us"], expected["beta_gbps"]) = (14.3.into(), 521.into());
                 }
                 for key in ["alpha_us", "beta_gbps", "best_gbps"] {
@@ -114,7 +114,7 @@ fn the_peak_model_gives_every_worked_example() {
     let cases: Vec<(u32, u32, u32, f64, f64, f64)> = table.deserialize().map(Result::unwrap).collect();
     assert_eq!(cases.len(), 28);
     for (link, ep, tokens, compute, weights, comm) in cases {
-        let plan = folder.json(&format!("plan --link-gbps {link}"));
+        let plan = folder.json(&format!("plan --domain 128 --link-gbps {link}"));
         for (key, time) in [("compute_us", compute), ("weight_read_us", weights), ("comm_us", comm)] {
             assert!((number(&row(&plan, tokens, ep)[key]) - time).abs() <= 0.05, "{key} at {link}, {ep}, {tokens}");
         }

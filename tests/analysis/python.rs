@@ -19,7 +19,7 @@ fn python(folder: &Folder, arguments: &[&str]) -> String {
 #[test]
 fn the_example_runs() {
     let printed = python(&Folder::new(), &[&format!("{ROOT}/examples/tour.py")]);
-    for line in ["take EP 64", "r* is 100, and the formula gives 149", "EP64: 256 rows", "unknown GPU `b20`"] {
+    for line in ["take EP 8", "r* is 100, and the formula gives 149", "EP64: 256 rows", "unknown GPU `b20`"] {
         assert!(printed.contains(line), "{printed}");
     }
 }
@@ -28,7 +28,7 @@ fn the_example_runs() {
 fn each_call_returns_what_its_command_prints() {
     let folder = Folder::with("-my table.csv", plain_table());
     let program = "import json, rstar
-print(json.dumps(rstar.plan(gpu='h200', tokens=range(128, 257, 128), ep=8, dedup=True, overlap=False, nic_gbps=12.5)))
+print(json.dumps(rstar.plan(gpu='h200', tokens=range(128, 257, 128), ep=8, dedup=True, overlap=False, nic_gbps='12.5GB/s')))
 rstar.fit('-my table.csv', gpu='b200', precision='fp4-fp8', out='result')
 assert rstar.export('result', format='csv')['text'].count('\\n') == 40
 assert rstar.run('emulated', device='cpu', dry_run=True)['config_name'] == 'emulated'
@@ -37,7 +37,7 @@ placed = rstar.place(load='load.json', model='mixtral-8x7b', ep=4, format='sglan
 assert placed == json.load(open('placed.json')) and sorted(placed['physical_to_logical_map'][0]) == list(range(8))
 assert rstar.compare(['result'], 'result')['figures'] and rstar.report('result', out='edition')";
     let plan: serde_json::Value = serde_json::from_str(&python(&folder, &["-c", program])).unwrap();
-    assert_eq!(plan, folder.json("plan --gpu h200 --tokens 128,256 --ep 8 --dedup --nic-gbps 12.5"));
+    assert_eq!(plan, folder.json("plan --gpu h200 --tokens 128,256 --ep 8 --dedup --nic-gbps 12.5GB/s"));
 }
 
 #[test]

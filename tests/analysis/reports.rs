@@ -41,7 +41,7 @@ fn a_run_gets_every_chart_and_its_first_screen_answers_the_question() {
     let markdown = read(folder.path("report.md"));
     let first_screen = markdown.split("\n## ").next().unwrap();
     insta::assert_snapshot!(first_screen);
-    for advice in folder.json("plan --profile . --domain 8 --nic-gbps 50")["advice"].as_array().unwrap() {
+    for advice in folder.json("plan --profile .")["advice"].as_array().unwrap() {
         assert!(first_screen.replace('\\', "").contains(advice["reason"].as_str().unwrap()), "{advice}");
     }
 }
@@ -51,7 +51,7 @@ fn a_chart_with_no_data_is_left_out_and_removed_on_redrawing() {
     let folder = Folder::with("curve.csv", plain_table());
     folder.write("links.csv", nccl_table());
     folder.write("short.csv", plain_table().lines().take(5).collect::<Vec<_>>().join("\n"));
-    folder.run("fit curve.csv --gpu b200 --model kimi-k2 --out out", 0);
+    folder.run("fit curve.csv --gpu b200 --model kimi-k2 --precision nvfp4 --out out", 0);
     let (drawn, markdown) = (charts(&folder.path("out")), read(folder.path("out/report.md")));
     assert!(
         drawn.contains("collapsed") && !["clock", "kernels", "links"].iter().any(|name| drawn.contains(name)),
@@ -63,12 +63,12 @@ fn a_chart_with_no_data_is_left_out_and_removed_on_redrawing() {
     folder.run("fit links.csv --out out --force", 0);
     assert_eq!(charts(&folder.path("out")), "links-ep2 links-ep8 mine");
 
-    folder.run("fit short.csv --gpu b200 --out refused", 3);
+    folder.run("fit short.csv --gpu b200 --model deepseek-v4.1-flash --out refused", 3);
     let markdown = read(folder.path("refused/report.md"));
     assert!(
         markdown.starts_with("# No r\\*")
             && markdown.contains("too few points")
-            && markdown.contains("datasheet alone")
+            && markdown.contains("There is no advice")
     );
     assert!(!charts(&folder.path("refused")).contains("fitted"));
 }
@@ -124,11 +124,13 @@ fn assert_links_lead_somewhere(folder: &Path) {
 fn what_is_published_names_no_machine_and_replaces_no_other_result() {
     let mut run = usual_run();
     run["config_name"] = json!("/home/someuser/private/sweep.toml");
-    run["warnings"] = json!(["/opt/private/libnccl.so.2 does not load for someuser"]);
+    let warning = "/opt/private/libnccl.so.2 does not load for someuser";
+    (run["warnings"], run["caveats"]) = (json!([warning]), json!([{ "kind": "measuring", "text": warning }]));
     run["faults"] = json!([format!("rank 1 ({SERIAL}) did not reach privatehost:24680")]);
     let folder = Folder::with("run.json", run.to_string());
     folder.command("report run.json --out site").env("USER", "someuser").assert().success();
-    for file in files_under(&folder.path("site")) {
+    folder.command("plan --profile run.json --out plan").env("USER", "someuser").assert().success();
+    for file in [files_under(&folder.path("site")), files_under(&folder.path("plan"))].concat() {
         let text = read(&file);
         assert!(
             !["someuser", "private", "0a1b2c3d", "c0ffee"].iter().any(|secret| text.contains(secret)),
@@ -151,7 +153,7 @@ fn what_is_published_names_no_machine_and_replaces_no_other_result() {
 pub fn run_with_markup() -> String {
     let quoted = json!(MARKUP).to_string();
     let mut run = usual_run();
-    (run["warnings"], run["model"]["name"]) = (json!([MARKUP]), json!(MARKUP));
+    (run["caveats"], run["model"]["name"]) = (json!([{ "kind": "measuring", "text": MARKUP }]), json!(MARKUP));
     fitted(&run).to_string().replace("\"NVIDIA B200\"", &quoted).replace("\"deepgemm\",", &format!("{quoted},"))
 }
 
@@ -189,7 +191,7 @@ fn a_table_of_hundreds_of_curves_still_gives_a_small_page() {
         "many.csv",
         "kernel,rows_per_expert,experts,time_us\n".to_owned() + &(0..300).map(kernel).collect::<String>(),
     );
-    folder.run("fit many.csv --gpu b200 --out out", 0);
+    folder.run("fit many.csv --gpu b200 --model deepseek-v4.1-flash --out out", 0);
     let html = read(folder.path("out/report.html"));
     assert!(html.len() < 300_000 && html.contains("300 of 300 curves"), "{} bytes", html.len());
 }
@@ -323,14 +325,18 @@ fn the_ep_in_large_type_is_for_the_machine_that_the_gpu_comes_in() {
         folder.json(&format!("plan --profile out --tokens 256 {flags}"))["advice"][0]["recommended_ep"].clone()
     };
     let cases = [
-        ("fit t.csv --gpu gb200", "--domain 72", "72 GPUs on NVLink |"),
-        ("fit t.csv --gpu b200", "--domain 8 --nic-gbps 50", "8 GPUs on NVLink, then 50 GB/s NICs |"),
+        ("fit t.csv --gpu gb200 --model deepseek-v4.1-flash", "--domain 72", "72 GPUs on NVLink, then 50 GB/s NICs |"),
+        (
+            "fit t.csv --gpu b200 --model deepseek-v4.1-flash",
+            "--domain 8 --nic-gbps 50GB/s",
+            "8 GPUs on NVLink, then 50 GB/s NICs |",
+        ),
     ];
     for (command, flags, machine) in cases {
         let figures = large_figures(&folder, command);
         assert!(figures.contains(&format!("**EP{}**", pick(flags))) && figures.contains(machine), "{figures}");
     }
-    assert_eq!([pick("--domain 72"), pick("--domain 8 --nic-gbps 50")], [64, 8]);
+    assert_eq!([pick("--domain 72"), pick("--domain 8 --nic-gbps 50GB/s")], [64, 8]);
     assert!(large_figures(&folder, "report out --gpus 4").contains("**EP4**"));
 
     let mut run = usual_run();
@@ -338,7 +344,7 @@ fn the_ep_in_large_type_is_for_the_machine_that_the_gpu_comes_in() {
     run["communication"]["points"].as_array_mut().unwrap().retain(|point| point["gpus"] == 2);
     folder.write("four.json", fitted(&run).to_string());
     let figures = large_figures(&folder, "report four.json");
-    assert!(figures.contains("**EP8**") && figures.contains("8 GPUs on NVLink") && pick("") == 4, "{figures}");
+    assert!(figures.contains("**EP8**") && figures.contains("8 GPUs on NVLink") && pick("") == 8, "{figures}");
 }
 
 #[test]
@@ -346,11 +352,12 @@ fn a_curve_that_fits_no_knee_gets_a_true_lower_bound_and_a_plan() {
     let time = |rows: f64, experts| USUAL.time(rows, experts) * if (8.0..100.0).contains(&rows) { 2.0 } else { 1.0 };
     let lines = planted_lines(|rows, experts, _| format!("{rows},{experts},{}", time(rows, experts)));
     let folder = Folder::with("t.csv", format!("rows_per_expert,experts,time_us\n{lines}"));
-    let fit = &folder.json_with_exit("fit t.csv --gpu b200 --out out", 3)["fits"][0];
-    assert!(items(&fit["refused"]).contains(&json!("poor_fit")) && fit["r_star_lower_bound"].is_null(), "{fit}");
+    let fit = &folder.json_with_exit("fit t.csv --gpu b200 --model deepseek-v4.1-flash --out out", 3)["fits"][0];
+    assert!(items(&fit["refused"]).contains(&json!("poor_fit")) && fit["bound_basis"] == "peak", "{fit}");
     let markdown = read(folder.path("out/report.md"));
     let bound: f64 = markdown.strip_prefix("# r\\* ≥ ").unwrap().split(' ').next().unwrap().parse().unwrap();
     // The planted arithmetic over the datasheet's 8 TB/s, which is below the planted r* of 123.
+    assert_near(&fit["r_star_lower_bound"], bound, 0.001);
     assert_near(&json!(bound), 0.53125 / 2.0 * USUAL.tflops / 8.0, 0.005);
     assert!(markdown.contains("**EP8**") && markdown.contains("(poor fit)"), "{markdown}");
 }
@@ -424,8 +431,8 @@ fn a_published_import_keeps_its_credit_and_its_kernels_apart() {
 #[test]
 fn a_model_that_fits_in_no_nvlink_domain_gets_advice_for_nics() {
     let folder = Folder::with("t.csv", Planted { tbps: 1.4, tflops: 800.0, ..USUAL }.table(0));
-    folder.run("fit t.csv --gpu h100 --precision fp8 --out out", 0);
-    let (markdown, plan) = (read(folder.path("out/report.md")), folder.json("plan --profile out --nic-gbps 50"));
+    folder.run("fit t.csv --gpu h100 --precision fp8 --model deepseek-v4.1-flash --out out", 0);
+    let (markdown, plan) = (read(folder.path("out/report.md")), folder.json("plan --profile out"));
     let reason = plan["advice"][1]["reason"].as_str().unwrap();
     assert!(
         markdown.contains("8 GPUs on NVLink, then 50 GB/s NICs") && markdown.replace('\\', "").contains(reason),

@@ -58,7 +58,8 @@ fn every_imported_result_and_profile_reads_back() {
     let round_trip = |(curves, links): (String, String)| {
         let folder = Folder::with("curves.csv", curves);
         folder.write("links.csv", links);
-        let fitted = folder.command("fit curves.csv links.csv --gpus-per-node 8 --json").output().unwrap();
+        let fitted =
+            folder.command("fit curves.csv links.csv --gpus-per-node 8 --model deepseek-v3 --json").output().unwrap();
         let exit = fitted.status.code().unwrap();
         if exit == 2 {
             return Ok(());

@@ -85,9 +85,13 @@ impl Planted {
         let cases = cases.flat_map(|case| [1, 4, 16, 64, 256, 1024, 4096, 32768].map(|tokens| (case, tokens)));
         let transfer = |((gpus, op), tokens): ((u32, &str), u32)| {
             let bytes = tokens * 5 * 5376;
+            let round = |time| {
+                json!({ "at_s": 0, "time_us": time, "samples": 9, "throttled_samples": 0, "launches_per_sample": 8,
+                    "throttle_reasons": [] })
+            };
             let times = rounds(12.0 + f64::from(bytes) / self.link_gbps / 1e3);
             json!({ "gpus": gpus, "hot": false, "tokens": tokens, "kernel": "native", "op": op, "bytes_out": bytes,
-                "bytes_in": bytes, "local_bytes": 0, "copies_per_token": 5, "time_us": median(times), "rounds_us": times })
+                "bytes_in": bytes, "local_bytes": 0, "copies_per_token": 5, "time_us": median(times), "rounds": times.map(round) })
         };
         let transfers: Vec<_> = cases.map(transfer).collect();
         let rank = |rank| json!({ "rank": rank, "node": 0, "gpu": "NVIDIA B200", "uuid": SERIAL, "transport": "fabric", "clique": "c0ffee/7" });

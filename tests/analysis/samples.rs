@@ -55,7 +55,7 @@ pub const MODEL: &str = r#"{
 pub static IMPORTED_RESULT: LazyLock<Value> = LazyLock::new(|| {
     let folder = Folder::with("curve.csv", plain_table());
     folder.write("links.csv", nccl_table());
-    folder.json("fit curve.csv links.csv --gpu b200")
+    folder.json("fit curve.csv links.csv --gpu b200 --model deepseek-v4.1-flash")
 });
 
 /// A real run on the CPU, fitted again with planted times, since its own depend on the machine's load.

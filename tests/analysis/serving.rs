@@ -60,7 +60,7 @@ fn deepseeks_ep64_is_predicted_from_its_ep8() {
     let curve = fs::read_to_string(folder.path("data/field/deepinfer_decode.csv")).unwrap();
     let (wide, narrow): (Vec<_>, Vec<_>) = curve.lines().partition(|line| line.starts_with("64,"));
     folder.write("ep8.csv", narrow.join("\n"));
-    let plan = folder.json("plan --observed ep8.csv --draft 3 --accepted 3.25 --ep 64");
+    let plan = folder.json("plan --observed ep8.csv --draft 3 --accepted 3.25 --domain 64 --ep 64");
     let error = |line: &&str| {
         let cells = Vec::from_iter(line.split(',').map(|cell| cell.parse::<u32>().unwrap()));
         (number(&point(&plan, 64, cells[1])["user_tps"]) / f64::from(cells[2]) - 1.0).abs()
@@ -71,8 +71,9 @@ fn deepseeks_ep64_is_predicted_from_its_ep8() {
 /// Ant Group saw EP32 ahead of EP16 at 8 requests, and behind at 32.
 #[test]
 fn wider_wins_only_at_few_requests_on_h20_nodes() {
-    let plan = Folder::new()
-        .json("plan --gpu h20 --model deepseek-v3 --domain 8 --nic-gbps 25 --draft 1 --accepted 1.8 --requests 8,32");
+    let plan = Folder::new().json(
+        "plan --gpu h20 --model deepseek-v3 --domain 8 --nic-gbps 25GB/s --draft 1 --accepted 1.8 --requests 8,32",
+    );
     let wider_wins =
         |requests| number(&point(&plan, 32, requests)["gpu_tps"]) > number(&point(&plan, 16, requests)["gpu_tps"]);
     assert_eq!([8, 32].map(wider_wins), [true, false]);
@@ -115,19 +116,19 @@ fn several_gpus_or_profiles_are_compared_at_their_own_prices() {
     assert_eq!(both["plans"][1], folder.json(&format!("plan --gpu h200 --price 2 --target-tps 100 {STEP}")));
     assert_eq!(both["serving_advice"]["gpu"], "NVIDIA H200");
     folder.rejects("plan --gpu b200,h200 --price 5", "give one for each");
-    folder.run("fit table.csv --gpu b200 --out a", 0);
-    folder.run("fit table.csv --gpu gb200 --out b", 0);
+    folder.run("fit table.csv --gpu b200 --model deepseek-v4.1-flash --out a", 0);
+    folder.run("fit table.csv --gpu gb200 --model deepseek-v4.1-flash --out b", 0);
     let text = folder.text("plan --profile a,b --tokens 256");
     assert!(text.contains(" B200, fp4-fp8") && text.contains("GB200, fp4-fp8"), "{text}");
     assert_eq!(text, folder.text("plan --profile a --profile b --tokens 256"));
-    let warning = String::from_utf8(folder.run("plan --gpu b200 --kernel native", 0).stderr).unwrap();
-    assert!(warning.contains("--kernel") && warning.contains("no effect"), "{warning}");
+    folder.rejects("plan --gpu b200 --kernel native", "a plan from peaks has none");
 }
 
 #[test]
 fn a_plans_report_has_both_curves_and_spares_a_results() {
     let folder = Folder::with("table.csv", plain_table());
-    let plan = folder.json(&format!("plan --hot 10 --ep 8,64 --requests 16,64 --target-tps 150 {STEP} --out page"));
+    let plan = folder
+        .json(&format!("plan --domain 64 --hot 10 --ep 8,64 --requests 16,64 --target-tps 150 {STEP} --out page"));
     let read = |name: &str| fs::read_to_string(folder.path("page").join(name)).unwrap();
     assert_eq!(serde_json::from_str::<Value>(&read("plan.json")).unwrap(), plan);
     assert!(read("report.html").contains("take EP64 with 64 requests") && read("report.md").contains("Predicted"));

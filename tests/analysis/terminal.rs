@@ -11,7 +11,7 @@ const LONG_NAME: &str =
 /// Results whose kernels, files and messages have very long names.
 fn results() -> Folder {
     let mut run = usual_run();
-    run["warnings"] = json!([format!("/{LONG_NAME}/libnccl.so.2 does not load")]);
+    run["caveats"] = json!([{ "kind": "measuring", "text": format!("/{LONG_NAME}/libnccl.so.2 does not load") }]);
     run["node"] = json!([{ "device": "cuda:1", "r_star": 123.4, "plateau_tbps": 6.5, "tail_tflops": 3000, "off_median": 0.08, "is_outlier": true }]);
     let renamed = |run: &serde_json::Value| run.to_string().replace("\"deepgemm\",", &format!("\"{LONG_NAME}\","));
     let folder = Folder::with("run.json", renamed(&run));
@@ -38,8 +38,8 @@ fn every_command_fits_the_terminal() {
         "fit tables --shape 5120x2304",
         "fit curve.csv --gpu b200",
         "plan",
-        "plan --gpu h100 --model kimi-k2 --gpus 64 --domain 8 --nic-gbps 50 --hot 10 --tokens 1,1000000",
-        "plan --profile run.json --domain 8 --nic-gbps 50",
+        "plan --gpu h100 --model kimi-k2 --gpus 64 --domain 8 --nic-gbps 50GB/s --hot 10 --tokens 1,1000000",
+        "plan --profile run.json --domain 8 --nic-gbps 50GB/s",
         "plan --profile tables --gpus 16",
         "compare run.json faster.json",
         "compare tables tables",
@@ -89,8 +89,8 @@ fn wrapping_loses_no_figure_and_wide_adds_the_other_columns() {
 fn take_marks_only_the_row_that_decides() {
     // With a link of 100 GB/s, the profile's best EP for decode is not the peaks'.
     let folder = Folder::with("curve.csv", plain_table());
-    folder.run("fit curve.csv --gpu b200 --out curve", 0);
-    let plan = "plan --profile curve --tokens 256 --link-gbps 100 --wide";
+    folder.run("fit curve.csv --gpu b200 --model deepseek-v4.1-flash --out curve", 0);
+    let plan = "plan --profile curve --tokens 256 --link-gbps 100 --domain 128 --wide";
     let advice = &folder.json(plan)["advice"][0];
     assert_eq!(json!([advice["recommended_ep"], advice["peak_ep"]]), json!([32, 8]));
     let text = folder.text(plan);

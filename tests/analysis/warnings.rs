@@ -23,13 +23,14 @@ fn each_gpu_kernel_under_half_of_a_ceiling_is_named_once() {
     assert_eq!(fitted(&one_slow), one_slow);
 
     let mut both_slow = Planted { tbps: 3.0, tflops: 1020.0, ..USUAL }.run(0);
+    // So low a plateau gives no fit, and thus no fixed cost to take off.
     let expected = [
-        "kernel deepgemm reaches only 42% of the read ceiling and 25% of the arithmetic ceiling",
-        "kernel native reaches only 38% of the read ceiling and 23% of the arithmetic ceiling",
+        "kernel deepgemm reaches only 41% of the read ceiling and 25% of the arithmetic ceiling",
+        "kernel native reaches only 37% of the read ceiling and 23% of the arithmetic ceiling",
     ];
     assert_eq!(findings(&fitted(&both_slow)), expected);
 
-    // A sweep that stops below the knee says nothing about arithmetic. Nor has it a fixed cost to take off.
+    // A sweep that stops below the knee says nothing about arithmetic.
     both_slow["points"].as_array_mut().unwrap().retain(|point| number(&point["rows_per_expert"]) <= 128.0);
     assert_eq!(findings(&fitted(&both_slow))[0], "kernel deepgemm reaches only 41% of the read ceiling");
 }

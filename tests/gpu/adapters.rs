@@ -65,7 +65,10 @@ fn a_foreign_program_gets_the_whole_method_and_its_planted_r_star_is_found() {
             .rstar(&format!("plan --profile {profile} --tokens 256 --ep 64 --routing even --json"))
             .exits(0)
             .json();
-        assert_eq!((&plan["profile"]["scope"], &plan["profile"]["took_all_tokens"]), (&json!("layer"), &json!(false)));
+        assert_eq!(
+            (&plan["profile"]["scope"], &plan["profile"]["includes_group_routing"]),
+            (&json!("layer"), &json!(false))
+        );
     }
     assert_eq!(machine.rstar("fit out --json").exits(0).json()["fits"], result["fits"]);
     machine.rstar("export out --format csv").exits(0).says("planted");

@@ -81,6 +81,7 @@ fn a_run_compiles_once_times_productions_tile_says_how_and_replays_without_nvrtc
         json!([kernel["compiled_shape"], kernel["compiler"], kernel["dependent_launch"]]),
         json!([true, "NVRTC 13.0", true])
     );
+    assert!(!items(&kernel["shortlists"]).is_empty());
     assert!(!run("again").stderr.contains("compiling"));
 
     fs::remove_file(machine.path("out/result.json")).unwrap();

@@ -54,16 +54,29 @@ fn stage_sum(layer: &Value) -> f64 {
 fn one_gpu_finds_the_planted_r_star_of_a_layer_and_the_plan_predicts_its_time() {
     let machine = Machine::new("").with_config(&SHORT.replace("rounds = 2", "rounds = 1"));
     let said = machine.sweep("--scope gemm,layer").exits(0).says("one GPU as one rank, without links");
-    said.says("Predicted from the GEMM sweep");
+    said.says("Predicted from");
     let result = machine.result();
     let fit = items(&result["fits"]).iter().find(|fit| fit["scope"] == "layer").unwrap();
     assert_within(&fit["r_star"], 99.6, 0.1);
+    let rows = || items(&result["layers"]).iter().map(|layer| number(&layer["rows_per_expert"]));
     for layer in items(&result["layers"]) {
         assert_eq!(json!([layer["kernel"], layer["on_peers"]]), json!(["deepgemm", false]));
-        assert_eq!(layer["predicted_from"], if layer["routing"] == "even" { "gemms" } else { "stages" });
+        // A plan reaches no row count beyond those that are left to it.
+        let is_inner = rows().any(|rows| rows < number(&layer["rows_per_expert"]))
+            && rows().any(|rows| rows > number(&layer["rows_per_expert"]));
+        assert_eq!(layer["predicted_from"], if layer["routing"] == "even" && is_inner { "layer" } else { "stages" });
         assert_within(&layer["time_us"], stage_sum(layer), 0.1);
         assert_within(&layer["predicted_us"], number(&layer["time_us"]), 0.1);
     }
+
+    // The plan gives back a timed layer, SwiGLU included, and not its GEMMs.
+    let is_large = |layer: &&Value| layer["routing"] == "even" && number(&layer["rows_per_expert"]) >= 100.0;
+    let layer = items(&result["layers"]).iter().find(is_large).unwrap();
+    let plan = format!("plan --profile out --ep {} --tokens {} --json", layer["ep"], layer["tokens"]);
+    let plan = machine.rstar(&plan).exits(0).json();
+    assert_eq!(plan["profile"]["timed_scope"], "layer");
+    assert!(items(&plan["caveats"]).iter().any(|caveat| caveat["kind"] == "emulated"), "{plan}");
+    assert_within(&plan["rows"][0]["experts_us"], number(&layer["time_us"]), 0.01);
 
     // The journal alone gives the same layers.
     fs::remove_file(machine.path("out/result.json")).unwrap();

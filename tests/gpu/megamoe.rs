@@ -162,8 +162,12 @@ fn one_gpu_finds_the_planted_r_star_and_a_plan_takes_the_fit_as_fused() {
     assert_within(&fit["r_star"], 99.6, 0.1);
 
     let plan = machine.rstar("plan --model config.json --profile out --ep 2 --tokens 64 --json");
-    let plan = plan.exits(0).says("The kernel was timed on one GPU").json();
-    assert_eq!(json!([plan["r_star"], plan["rows"][0]["comm_basis"]]), json!([fit["r_star"], "in_kernel"]));
+    let plan = plan.exits(0).json();
+    // One GPU has no NVLink traffic, so the kernel's time lacks it.
+    let row = &plan["rows"][0];
+    assert_eq!(json!([plan["r_star"], row["comm_basis"]]), json!([fit["r_star"], "datasheet"]));
+    let bytes = 64.0 * number(&row["copies"]) * (number(&plan["dispatch_bytes"]) + number(&plan["combine_bytes"]));
+    assert_within(&row["comm_us"], bytes / number(&plan["machine"]["link_gbps"]) / 1e3, 1e-6);
 }
 
 #[test]
@@ -182,7 +186,7 @@ fn a_plan_hides_as_much_communication_as_the_kernel_did() {
         let expected = (number(&planned["serial_us"]) - hidden).max(number(&planned["comm_us"]));
         assert_within(&planned["layer_us"], expected, 1e-9);
     }
-    for other in ["--exchange allgather", "--domain 2 --nic-gbps 50"] {
+    for other in ["--exchange allgather", "--domain 2 --nic-gbps 50GB/s"] {
         assert_eq!(row(&format!("--ep 4 --tokens 8 {other}"))["hidden_share"], Value::Null, "{other}");
     }
 }

@@ -61,7 +61,7 @@ fn a_result_holds_every_point_and_what_it_takes_to_repeat_the_run() {
     {
         assert!(result.pointer(text).unwrap().as_str().is_some_and(|text| !text.is_empty()), "{text}");
     }
-    assert_eq!((&result["schema"], &result["config"]["seed"]), (&json!(1), &json!(1)));
+    assert_eq!((&result["schema"], &result["config"]["seed"]), (&json!(2), &json!(1)));
 
     assert_eq!(items(&result["points"]).len(), 24);
     for gemm in items(&result["points"]).iter().flat_map(|point| items(&point["gemms"])) {

@@ -43,13 +43,16 @@ impl LoadFlags {
         let read = |path: &Option<PathBuf>| path.as_deref().map(|path| expert_load::read(path, &model)).transpose();
         let (load, placed_from) = (read(&self.load)?, read(&self.placed_from)?);
         let is_skewed = load.is_some() || self.hot != 1.0;
+        let has_spare_slots = matches!(self.redundant, Some(Redundant::AtLeast(1..)));
         let wants_placement = has_target || self.redundant.is_some() || placed_from.is_some();
         let balance = self.balance.unwrap_or(match (is_skewed, wants_placement) {
-            (false, _) => Balance::None,
-            (true, true) => Balance::Time,
-            (true, false) => usual,
+            (false, _) if !has_spare_slots => Balance::None,
+            (_, true) => Balance::Time,
+            (_, false) => usual,
         });
-        let cause = if !is_skewed && (balance != Balance::None || self.redundant == Some(Redundant::Auto)) {
+        let needs_load =
+            self.balance.is_some_and(|asked| asked != Balance::None) || self.redundant == Some(Redundant::Auto);
+        let cause = if needs_load && !is_skewed {
             Some("--balance and --redundant auto need to know each expert's load; pass --load".into())
         } else if placed_from.is_some() && load.is_none() {
             Some("--placed-from needs a load to judge the placement on; pass --load".into())

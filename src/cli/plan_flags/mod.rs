@@ -1,7 +1,6 @@
 //! The flags that say what to plan for, which `rstar plan` and `rstar place` share.
 
 mod load;
-mod profile;
 mod rates;
 mod serving;
 
@@ -10,21 +9,23 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 
 use self::load::LoadFlags;
-use self::profile::result_with_links;
 use self::rates::{PeakFlags, RATES};
 use self::serving::ServingFlags;
 use super::output::tell;
 use super::topology_flags::TopologyFlags;
-use crate::load::ResultOrProfile;
 use crate::plan::balance::Balance;
+use crate::plan::inputs::NoPlan;
 use crate::plan::links::Links;
 use crate::plan::machine::Machine;
+use crate::plan::overrides::MachineOverrides;
 use crate::plan::planner::Planner;
-use crate::plan::profile::Wanted;
 use crate::plan::serving::{Collective, TokenRouting};
+use crate::report::privacy::publishable;
+use crate::result::BenchResult;
+use crate::result::choice::{FitFilter, Question};
 use crate::spec::catalogue::{Catalogue, Datasheet};
 use crate::spec::input::InputError;
-use crate::spec::model::{DEFAULT_MODEL, Model};
+use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 use crate::spec::traffic::Copies;
 
@@ -47,17 +48,18 @@ pub struct PlanFlags {
     /// A built-in model, or a Hugging Face config.json or its folder [default: a run's own, or deepseek-v4.1-flash]
     #[arg(long)]
     model: Option<String>,
-    /// fp4-fp8, fp8, fp4, nvfp4, fp4-bf16, int4-bf16 or bf16, weights first [default: the checkpoint's, where the GPU
+    /// fp4-fp8, fp8, fp8-tensor, fp4, nvfp4, fp4-bf16, int4-bf16 or bf16, weights first [default: the checkpoint's, where the GPU
     /// or the profile has it]
     #[arg(long)]
     precision: Option<Precision>,
     /// Tokens per GPU and step [default: 32768,256; with --requests, theirs; for a placement, 256]
     #[arg(long, value_name = "T,..", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     pub tokens: Vec<u32>,
-    /// The EP sizes to compare [default: 2, 4, … 128; with --gpus, the divisors of the experts or of the GPUs]
+    /// The EP sizes to compare [default: 1, 2, 4, … 128; with --gpus, the divisors of the experts or of the GPUs]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
     ep: Vec<u32>,
-    /// Send a token once to each GPU, rather than once to each expert; with `node`, also once over the NIC to each node
+    /// Send a token once to each GPU; with `node`, also once over the NIC to each node; with `none`, once to each expert
+    /// [default: node in a prefill across nodes, else none]
     #[arg(long, value_name = "PER", num_args = 0..=1, default_missing_value = "gpu")]
     dedup: Option<DedupFlag>,
     /// The format that tokens are dispatched in [default: bf16 where the activations are, else fp8]
@@ -88,6 +90,7 @@ pub struct PlanFlags {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DedupFlag {
+    None,
     Gpu,
     Node,
 }
@@ -96,10 +99,10 @@ impl PlanFlags {
     /// One for each GPU or profile, all of one model. `None`, after saying so, when a profile has too few sound timings.
     /// `balance` is for a load that the flags do not say how to place.
     pub fn planners(&self, balance: Balance) -> Result<Option<Vec<Planner>>, InputError> {
-        self.topology.warn_of_units();
         let planners =
             if self.profile.is_empty() { Some(self.planners_from_peaks()?) } else { self.planners_from_profiles()? };
         let Some(mut planners) = planners else { return Ok(None) };
+        let links = self.links.as_deref().map(links_in).transpose()?;
         let demands = self.serving.demands(planners.len())?;
         self.load.apply(&mut planners, balance, demands.iter().any(|demand| demand.target_tps.is_some()))?;
         for (index, planner) in planners.iter_mut().enumerate() {
@@ -107,15 +110,18 @@ impl PlanFlags {
             if !self.tokens.is_empty() || planner.demand.is_some() {
                 planner.tokens.clone_from(&self.tokens);
             }
-            (planner.eps, planner.overlap) = (self.ep.clone(), self.overlap);
-            (planner.exchange, planner.routing) = (self.exchange, self.routing);
-            (planner.dedup_nodes, planner.dispatch) = (self.dedup == Some(DedupFlag::Node), self.dispatch);
-            planner.copies = if self.dedup.is_some() { Copies::PerGpu } else { Copies::PerExpert };
-            let has_domain =
-                planner.machine.network().is_some() || planner.profile.iter().any(|own| own.domain.is_some());
-            if planner.machine.nic_gbps.is_some() && !has_domain {
-                return Err(InputError("--nic-gbps needs the size of the NVLink domain; pass --domain".into()));
-            }
+            planner.links.clone_from(&links);
+            planner.eps.clone_from(&self.ep);
+            planner.overlap = self.overlap;
+            planner.exchange = self.exchange;
+            planner.routing = self.routing;
+            planner.dispatch = self.dispatch;
+            planner.copies = match self.dedup {
+                None => Copies::Usual,
+                Some(DedupFlag::None) => Copies::PerExpert,
+                Some(DedupFlag::Gpu) => Copies::PerGpu,
+                Some(DedupFlag::Node) => Copies::PerNode,
+            };
         }
         Ok(Some(planners))
     }
@@ -129,7 +135,9 @@ impl PlanFlags {
 
     fn planners_from_peaks(&self) -> Result<Vec<Planner>, InputError> {
         if self.kernel.is_some() {
-            tell("warning: --kernel chooses among the kernels of a --profile, and has no effect on a plan from peaks.");
+            return Err(InputError(
+                "--kernel chooses among the kernels of a --profile; a plan from peaks has none".into(),
+            ));
         }
         let catalogue = Catalogue::load(self.catalogue.as_deref())?;
         let find = |key: &str| {
@@ -144,50 +152,63 @@ impl PlanFlags {
             [] => vec![find(DEFAULT_GPU)?],
             keys => keys.iter().map(|key| find(key)).collect::<Result<_, _>>()?,
         };
-        let model = Model::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?;
-        let links = self.links.as_deref().map(result_with_links).transpose()?;
+        let model = self.named_model()?.unwrap_or_else(Model::usual);
         let planner = |sheet: Option<&Datasheet>| {
-            let own = sheet.map(|sheet| sheet.precision_for(&model)).or(model.precision);
-            let precision = self.precision.or(own).unwrap_or(Precision::Fp4Fp8);
-            let machine = self.machine(sheet.map_or("The GPU given", |sheet| &sheet.name), sheet, precision)?;
-            let mut planner = Planner::new(model.clone(), precision, machine);
-            if let Some(result) = &links {
-                (planner.links, planner.machine.domain) =
-                    (Links::of(result), planner.machine.domain.or(result.extras.domain));
-            }
-            Ok(planner)
+            let served = sheet.map(|sheet| sheet.precision_for(&model)).or(model.precision);
+            let precision = self.precision.or(served).unwrap_or(Precision::Fp4Fp8);
+            let name = sheet.map_or("The GPU given", |sheet| &sheet.name);
+            let machine = Machine::described(name, sheet, precision, &self.overrides(sheet, precision)?)?;
+            Ok(Planner::new(model.clone(), precision, machine))
         };
         sheets.into_iter().map(planner).collect()
     }
 
     fn planners_from_profiles(&self) -> Result<Option<Vec<Planner>>, InputError> {
-        let mut planners = Vec::<Planner>::new();
+        let (model, mut planners) = (self.named_model()?, Vec::<Planner>::new());
         for path in self.profile.iter().flat_map(|given| listed_paths(given)) {
-            let input = ResultOrProfile::read(path)?;
-            let model = match (planners.first(), &self.model, input.whole_model()) {
-                (Some(Planner { model, .. }), ..) | (None, None, Some(model)) => model.clone(),
-                (None, name, _) => Model::find(name.as_deref().unwrap_or(DEFAULT_MODEL))?,
+            let question = Question {
+                filter: FitFilter { precision: self.precision, kernel: self.kernel.as_deref() },
+                fit: None,
+                model: model.as_ref(),
+                compared_model: planners.first().map(|first| &first.model),
             };
-            let wanted = Wanted { precision: self.precision, kernel: self.kernel.as_deref() };
-            let Some(mut profile) = profile::choose(input, path, &model, wanted)? else { return Ok(None) };
-            if let Some(path) = &self.links {
-                profile = profile.with_links_of(&result_with_links(path)?);
+            match self.planner_from(&read_result(path)?, question) {
+                Ok(planner) => planners.push(planner),
+                Err(NoPlan::Unsuitable(error)) => return Err(error.within(path.display())),
+                Err(cause) => {
+                    let path = path.display();
+                    tell(&format!("{path}: {cause}. `rstar fit {path}` says why; --gpu plans from peaks."));
+                    return Ok(None);
+                }
             }
-            if profile.precision == Precision::F32 && profile.datasheet.is_none() && !self.peaks.has_link() {
-                let cause =
-                    "this is a CPU's result, which says nothing about GPUs; plan from --gpu, or from a GPU's result";
-                return Err(InputError(cause.into()).within(path.display()));
-            }
-            let machine = self.machine(&profile.device, profile.datasheet.as_ref(), profile.precision)?;
-            let planner = Planner::new(model, profile.precision, machine);
-            planners.push(Planner { profile: Some(profile), ..planner });
         }
         Ok(Some(planners))
     }
 
-    fn machine(&self, name: &str, sheet: Option<&Datasheet>, precision: Precision) -> Result<Machine, InputError> {
-        Ok(self.topology.cluster().apply(self.peaks.machine(name, sheet, precision)?))
+    fn planner_from(&self, result: &BenchResult, question: Question) -> Result<Planner, NoPlan> {
+        let only_links = "it holds only links; give it to --links, and give --profile a result that timed experts";
+        let curve = question.curve_in(result)?.ok_or_else(|| InputError(only_links.into()))?;
+        let overrides = self.overrides(curve.datasheet.as_ref(), curve.fit.precision)?;
+        Planner::of_curve(result, curve, question.model_for(result), &overrides)
     }
+
+    fn named_model(&self) -> Result<Option<Model>, InputError> {
+        self.model.as_deref().map(Model::find).transpose()
+    }
+
+    fn overrides(&self, sheet: Option<&Datasheet>, precision: Precision) -> Result<MachineOverrides, InputError> {
+        self.peaks.added_to(self.topology.overrides(), sheet, precision)
+    }
+}
+
+/// Without paths and serials, since a plan repeats the result's caveats and may be published.
+fn read_result(path: &Path) -> Result<BenchResult, InputError> {
+    publishable(&BenchResult::read(path)?, None).map_err(|cause| InputError(cause.to_string()).within(path.display()))
+}
+
+fn links_in(path: &Path) -> Result<Links, InputError> {
+    let cause = "it has no fitted dispatch and combine, nor an all-to-all";
+    Links::of(&read_result(path)?).ok_or_else(|| InputError(cause.into()).within(path.display()))
 }
 
 /// A comma separates paths, unless it is part of one that exists.

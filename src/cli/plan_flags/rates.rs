@@ -2,12 +2,10 @@
 
 use crate::cli::number_flags::efficiency;
 use crate::cli::rate_flag::RateFlag;
-use crate::plan::basis::Basis;
-use crate::plan::machine::Machine;
+use crate::plan::overrides::MachineOverrides;
 use crate::spec::catalogue::Datasheet;
 use crate::spec::input::InputError;
 use crate::spec::precision::Precision;
-use crate::spec::threshold::Rates;
 use crate::spec::units::{Gbps, Tbps, Tflops};
 
 pub const RATES: &str = "Peak rates";
@@ -40,57 +38,30 @@ impl PeakFlags {
         self.tbps.is_some() && self.tflops.is_some()
     }
 
-    pub fn has_link(&self) -> bool {
-        self.link_gbps.is_some()
-    }
-
-    /// The datasheet's figures, if there is one, overridden by the flags.
-    pub fn machine(&self, name: &str, sheet: Option<&Datasheet>, precision: Precision) -> Result<Machine, InputError> {
-        self.warn_of_units(sheet, precision);
-        let figures = [
-            ("--tbps", self.tbps, sheet.map(|sheet| sheet.tbps.0), self.bandwidth_efficiency),
-            (
-                "--tflops",
-                self.tflops,
-                sheet.and_then(|sheet| Some(sheet.peak(precision)?.tflops.0)),
-                self.compute_efficiency,
-            ),
-            ("--link-gbps", self.link_gbps, sheet.and_then(|sheet| Some(sheet.link()?.0)), self.link_efficiency),
-        ];
-        let rates = figures
-            .map(|(_, given, listed, share)| Some(given.map(|rate| rate.value).or(listed)? * share.unwrap_or(1.0)));
-        let [Some(tbps), Some(tflops), Some(link)] = rates else {
-            let missing = figures.iter().zip(rates).filter(|(_, rate)| rate.is_none()).map(|(figure, _)| figure.0);
-            let missing = missing.collect::<Vec<_>>().join(", ");
-            return Err(InputError(format!(
-                "{name} at {precision} has no datasheet figure for {missing}; pass each as a flag"
-            )));
-        };
-        let [bandwidth, compute, link_given] = figures.map(|(_, given, _, share)| given.is_some() || share.is_some());
-        let basis = |is_given| if is_given { Basis::Given } else { Basis::Datasheet };
-        let usual = Machine::new(name, Rates { tbps: Tbps(tbps), tflops: Tflops(tflops) }, Gbps(link));
-        let usual = sheet.into_iter().fold(usual, Machine::described_by);
-        Ok(Machine { peak_basis: basis(bandwidth || compute), link_basis: basis(link_given), ..usual })
-    }
-
-    /// A bare number that no hardware has, or that is about twice the datasheet's, was probably meant in another unit.
-    fn warn_of_units(&self, sheet: Option<&Datasheet>, precision: Precision) {
+    /// Adds these rates to `given`. A bare number that no hardware has, or that is about twice the datasheet's, was
+    /// probably meant in another unit.
+    pub fn added_to(
+        &self,
+        given: MachineOverrides,
+        sheet: Option<&Datasheet>,
+        precision: Precision,
+    ) -> Result<MachineOverrides, InputError> {
         let most = |listed: Option<f64>, otherwise| listed.map_or(otherwise, |rate| 1.9 * rate);
         let most_link = most(sheet.and_then(|sheet| Some(sheet.link()?.0)), 3600.0);
         let most_tflops = most(sheet.and_then(|sheet| Some(sheet.peak(precision)?.tflops.0)), 1e5);
-        let flags = [
-            (
-                "--link-gbps",
-                self.link_gbps,
-                5.0..=most_link,
-                "GB/s",
-                "Give one direction's speed; for bits, write Gb/s",
-            ),
-            ("--tbps", self.tbps, 0.0..=50.0, "TB/s", "For gigabytes, write GB/s"),
-            ("--tflops", self.tflops, 20.0..=most_tflops, "TFLOP/s", "Give the dense rate, without sparsity"),
-        ];
-        for (flag, rate, plausible, unit, fix) in flags {
-            rate.into_iter().for_each(|rate| rate.warn_outside(plausible.clone(), flag, unit, fix));
-        }
+        let one_way = "Give one direction's speed; for bits, write Gb/s";
+        let link = self.link_gbps.map(|rate| rate.within(5.0..=most_link, "--link-gbps", "GB/s", one_way));
+        let tbps = self.tbps.map(|rate| rate.within(0.0..=50.0, "--tbps", "TB/s", "For gigabytes, write GB/s"));
+        let dense = "Give the dense rate, without sparsity";
+        let tflops = self.tflops.map(|rate| rate.within(20.0..=most_tflops, "--tflops", "TFLOP/s", dense));
+        Ok(MachineOverrides {
+            tbps: tbps.transpose()?.map(Tbps),
+            tflops: tflops.transpose()?.map(Tflops),
+            link_gbps: link.transpose()?.map(Gbps),
+            bandwidth_efficiency: self.bandwidth_efficiency,
+            compute_efficiency: self.compute_efficiency,
+            link_efficiency: self.link_efficiency,
+            ..given
+        })
     }
 }

@@ -127,7 +127,7 @@ impl Backend for CublasLt {
 
     fn absence(&self, hardware: &Hardware, precision: Option<Precision>, _jit: bool) -> Option<String> {
         precisions(hardware)
-            .find(|&own| precision.is_none_or(|wanted| wanted == own))
+            .find(|&offered| precision.is_none_or(|wanted| wanted == offered))
             .and_then(|_| version_for(hardware).err())
     }
 

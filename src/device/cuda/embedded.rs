@@ -23,7 +23,7 @@ pub fn variants(family: &str, hardware: &Hardware) -> Vec<&'static Variant> {
     let sms = if is_planned { EMULATED_SMS } else { hardware.processors };
     let fits = |variant: &&Variant| {
         (variant.family, Some(variant.architecture)) == (family, architecture(hardware))
-            && variant.sms.is_none_or(|own| own == sms)
+            && variant.sms.is_none_or(|compiled| compiled == sms)
     };
     let mut variants: Vec<_> = built().into_iter().flat_map(|kernels| kernels.variants).filter(fits).collect();
     variants.sort_by_key(|variant| variant.precision);

@@ -101,7 +101,7 @@ fn assert_right_when_cut_along_k(kernel: &Kernel, tokens: u32, k: u32, rows: Vec
 }
 
 fn native_kernels() -> impl Iterator<Item = Kernel> {
-    kernels(&describe(0).unwrap(), false).unwrap().into_iter().filter(|kernel| kernel.role() == Role::Native)
+    kernels(&describe(0).unwrap(), false).unwrap().into_iter().filter(|kernel| kernel.role == Role::Native)
 }
 
 /// K is longer than the 32 steps whose scales Hopper fetches at once, and ends within a word of Blackwell's FP8 scales.

@@ -25,7 +25,7 @@ pub fn backend(name: &str) -> Result<&'static dyn Backend, DeviceError> {
 pub fn kernels(hardware: &Hardware, jit: bool) -> Result<Vec<Kernel>, DeviceError> {
     built()?;
     let mut kernels: Vec<_> = BACKENDS.into_iter().flat_map(|backend| backend.kernels(hardware, jit)).collect();
-    kernels.sort_by_key(|kernel| (kernel.role() == Role::Baseline, kernel.precision));
+    kernels.sort_by_key(|kernel| (kernel.role == Role::Baseline, kernel.precision));
     Ok(kernels)
 }
 
@@ -70,7 +70,7 @@ mod tests {
 
     /// Whether cuBLASLt is offered depends on the machine.
     fn own_kernels(hardware: &Hardware) -> Vec<Kernel> {
-        kernels(hardware, false).unwrap().into_iter().filter(|kernel| kernel.role() != Role::Baseline).collect()
+        kernels(hardware, false).unwrap().into_iter().filter(|kernel| kernel.role != Role::Baseline).collect()
     }
 
     /// cuBLASLt has no FP4, so it adds no note.
@@ -119,7 +119,7 @@ mod tests {
     fn both_kernels_take_the_same_shapes_and_every_token_tile_that_deepgemms_templates_can() {
         for (hardware, native_only) in [(gpu("b200"), &[][..]), (gpu("h200"), &[8, 192])] {
             let kernels = own_kernels(&hardware);
-            for [deepgemm, native] in kernels.array_windows().filter(|[_, second]| second.role() == Role::Native) {
+            for [deepgemm, native] in kernels.array_windows().filter(|[_, second]| second.role == Role::Native) {
                 assert_eq!(native.shape_multiple, deepgemm.shape_multiple);
                 let tokens = |kernel: &Kernel| BTreeSet::from_iter(kernel.tiles.iter().map(|tile| tile.tokens));
                 assert_eq!(Vec::from_iter(&tokens(native) ^ &tokens(deepgemm)), native_only);

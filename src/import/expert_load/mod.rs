@@ -31,7 +31,7 @@ fn parse(bytes: Vec<u8>) -> Result<ExpertLoad, InputError> {
     let counts = if sglang::is_torch_file(&bytes) {
         sglang::read_torch(&bytes)?
     } else {
-        let text = decode_text(bytes);
+        let text = decode_text(bytes)?;
         if !is_json(&text) {
             return Ok(ExpertLoad { may_be_sample: true, ..moe_layers(read_table(&text)?)? });
         }
@@ -68,12 +68,13 @@ fn read_table(text: &str) -> Result<Counts, InputError> {
         Ok(())
     })?;
     let last = tokens.values().filter_map(|layer| layer.keys().last()).max().copied().unwrap_or(0);
-    let whole = |(layer, tokens): (u32, BTreeMap<u32, f64>)| match (0..=last).find(|own| !tokens.contains_key(own)) {
-        None => Ok((layer, tokens.into_values().collect())),
-        Some(expert) => Err(InputError(format!(
-            "layer {layer} has no row for expert {expert} of 0 to {last}; count experts from 0, give an idle one 0 \
+    let whole =
+        |(layer, tokens): (u32, BTreeMap<u32, f64>)| match (0..=last).find(|expert| !tokens.contains_key(expert)) {
+            None => Ok((layer, tokens.into_values().collect())),
+            Some(expert) => Err(InputError(format!(
+                "layer {layer} has no row for expert {expert} of 0 to {last}; count experts from 0, give an idle one 0 \
              tokens, and check that the file is not cut short"
-        ))),
-    };
+            ))),
+        };
     tokens.into_iter().map(whole).collect()
 }

@@ -2,15 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use crate::spec::input::InputError;
 
 /// Each expert's tokens, by the number of the layer. Every layer has as many experts.
 pub type Counts = BTreeMap<u32, Vec<f64>>;
 
-/// By the names that safetensors gives them.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy)]
 pub enum CountType {
     I32,
     I64,

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
 use super::tensor::{CountType, Counts};
 use crate::spec::document::{deserialize, parse_json};
@@ -17,14 +17,6 @@ const META_FILE: &str = "meta_info.json";
 struct MetaInfo {
     num_experts: usize,
     num_experts_per_token: u32,
-}
-
-/// An entry of a safetensors file's header.
-#[derive(Deserialize)]
-struct TensorInfo {
-    dtype: CountType,
-    shape: Vec<usize>,
-    data_offsets: (usize, usize),
 }
 
 /// Any file of the dump stands for all of it.
@@ -57,24 +49,27 @@ pub fn read(folder: &Path) -> Result<(Counts, u32), InputError> {
     Ok((counts, meta.num_experts_per_token))
 }
 
-/// A safetensors file is the length of its header, that header in JSON, and the tensors' bytes.
 fn add_rank(bytes: &[u8], experts: usize, counts: &mut Counts) -> Result<(), InputError> {
-    let damaged = || InputError("it is not a safetensors file, or is cut short".into());
-    let (length, rest) = bytes.split_first_chunk().ok_or_else(damaged)?;
-    let (header, data) = rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or_else(damaged)?;
-    let header: Map<String, Value> = serde_json::from_slice(header).map_err(|_| damaged())?;
-    for (key, entry) in header.iter().filter(|(key, _)| *key != "__metadata__") {
+    let damaged = |cause| InputError(format!("it is not a safetensors file, or is cut short ({cause})"));
+    let mut tensors = SafeTensors::deserialize(bytes).map_err(damaged)?.tensors();
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    for (key, tensor) in tensors {
         let layer = key.split_once('_').and_then(|(_, layer)| layer.parse().ok());
-        let layer = layer.ok_or_else(|| InputError(format!("`{}` is not named ITERATION_LAYER", excerpt(key))))?;
-        let TensorInfo { dtype, shape, data_offsets } =
-            deserialize(entry).map_err(|error| error.under(&excerpt(key)))?;
-        if shape != [experts] {
-            let (key, shape) = (excerpt(key), excerpt(&format!("{shape:?}")));
+        let key = excerpt(&key);
+        let layer = layer.ok_or_else(|| InputError(format!("`{key}` is not named ITERATION_LAYER")))?;
+        if tensor.shape() != [experts] {
+            let shape = excerpt(&format!("{:?}", tensor.shape()));
             return Err(InputError(format!("`{key}` has the shape {shape}, and {META_FILE} says {experts} experts")));
         }
-        let own = data.get(data_offsets.0..data_offsets.1).filter(|own| own.len() / dtype.bytes() == experts);
-        let values = dtype.counts(own.ok_or_else(damaged)?);
-        for (sum, count) in counts.entry(layer).or_insert_with(|| vec![0.0; experts]).iter_mut().zip(values) {
+        let count_type = match tensor.dtype() {
+            Dtype::I32 => CountType::I32,
+            Dtype::I64 => CountType::I64,
+            Dtype::F32 => CountType::F32,
+            Dtype::F64 => CountType::F64,
+            other => return Err(InputError(format!("`{key}` holds {other}, and counts are I32, I64, F32 or F64"))),
+        };
+        let sums = counts.entry(layer).or_insert_with(|| vec![0.0; experts]);
+        for (sum, count) in sums.iter_mut().zip(count_type.counts(tensor.data())) {
             *sum += count?;
         }
     }

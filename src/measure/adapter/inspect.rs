@@ -10,7 +10,7 @@ use crate::measure::deadline::Deadlines;
 use crate::measure::engine::CHECK;
 use crate::measure::group::Group;
 use crate::measure::layers::suite::LayerSuite;
-use crate::measure::process::Setback;
+use crate::measure::process::WorkerError;
 use crate::measure::protocol::{Description, ListPackages};
 use crate::measure::suite::Suite;
 use crate::record::case::Case;
@@ -55,12 +55,12 @@ pub fn add_adapters(setup: &mut Setup, adapters: &[PathBuf], id: Option<DeviceId
         match try_last(setup, program, id) {
             Ok(()) => {}
             // A dry run has no result to record it in.
-            Err(Setback::Kernel(kind, detail)) if id.is_none() => {
+            Err(WorkerError::Kernel(kind, detail)) if id.is_none() => {
                 return Err(named(format!("it {kind}: {detail}")).into());
             }
-            Err(Setback::Kernel(kind, detail)) => last_adapter(setup).failed_at_start = Some((kind, detail)),
-            Err(Setback::Fatal(DeviceError::Unusable(cause))) => return Err(named(cause).into()),
-            Err(Setback::Fatal(error)) => return Err(error.into()),
+            Err(WorkerError::Kernel(kind, detail)) => last_adapter(setup).failed_at_start = Some((kind, detail)),
+            Err(WorkerError::Fatal(DeviceError::Unusable(cause))) => return Err(named(cause).into()),
+            Err(WorkerError::Fatal(error)) => return Err(error.into()),
         }
         check_last_name(setup).map_err(named)?;
     }
@@ -72,7 +72,7 @@ fn last_adapter(setup: &mut Setup) -> &mut Adapter {
 }
 
 /// The smallest case is run, since a kernel may import more on its first launch.
-fn try_last(setup: &mut Setup, program: &AdapterProgram, id: Option<DeviceId>) -> Result<(), Setback> {
+fn try_last(setup: &mut Setup, program: &AdapterProgram, id: Option<DeviceId>) -> Result<(), WorkerError> {
     let deadlines = Deadlines::from(&setup.config);
     let (mut group, Description { name, precision, version }) = session::open(program, (id, &setup.device), deadlines)?;
     let kernel = setup.layer_kernels.last_mut().expect("it was just added");
@@ -85,7 +85,7 @@ fn try_last(setup: &mut Setup, program: &AdapterProgram, id: Option<DeviceId>) -
     };
     list_packages(setup, &mut group)?;
     let suite = LayerSuite::of_adapters(setup).pop().expect("each adapter has a suite");
-    let smallest = suite.cases(setup.regimes()[0]).into_iter().min_by_key(|case| (case.experts, case.rows));
+    let smallest = suite.points().min_by_key(|case| (case.experts, case.rows)).cloned();
     let Some(case) = smallest.filter(|_| id.is_some()) else { return Ok(()) };
     if group.prepare(suite.workload(&Case::Layer(case)))?.is_some() {
         group.verify(CHECK)?;

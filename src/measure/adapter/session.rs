@@ -6,7 +6,7 @@ use super::program::{AdapterProgram, PYTHON_VARIABLE};
 use crate::device::DeviceError;
 use crate::measure::deadline::Deadlines;
 use crate::measure::group::Group;
-use crate::measure::process::{Setback, Worker};
+use crate::measure::process::{Worker, WorkerError};
 use crate::measure::protocol::{ADAPTER_VERSION, Description, Hello, OpenAdapter};
 use crate::spec::hardware::{DeviceId, Hardware};
 
@@ -15,7 +15,7 @@ pub fn open(
     program: &AdapterProgram,
     (id, device): (Option<DeviceId>, &Hardware),
     deadlines: Deadlines,
-) -> Result<(Group, Description), Setback> {
+) -> Result<(Group, Description), WorkerError> {
     let (mut command, folder) = program.command().map_err(|cause| {
         DeviceError::Unusable(format!("cannot write rstar's Python package: {cause}; check TMPDIR and its free space"))
     })?;
@@ -38,10 +38,10 @@ pub fn open(
                 format!("it speaks protocol {other}, and this rstar {ADAPTER_VERSION}; see docs/adapter-protocol.md");
             return Err(DeviceError::Unusable(cause).into());
         }
-        Err(Setback::Kernel(_, detail)) if program.is_python() => {
+        Err(WorkerError::Kernel(_, detail)) if program.is_python() => {
             return Err(DeviceError::Unusable(format!("Python did not start: {detail}")).into());
         }
-        Err(setback) => return Err(setback),
+        Err(error) => return Err(error),
     }
     let threads = if device.gpu.is_some() { 1 } else { device.processors };
     let description = worker.ask(OpenAdapter { device: id.map(|id| id.to_string()), threads }, deadlines.start())?;

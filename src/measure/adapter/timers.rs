@@ -7,7 +7,7 @@ use crate::measure::deadline::Deadlines;
 use crate::measure::engine::CHECK;
 use crate::measure::extent::rotated_copies;
 use crate::measure::group::{Group, Ranks};
-use crate::measure::process::Setback;
+use crate::measure::process::WorkerError;
 use crate::measure::protocol::{OpenDevice, Workload};
 use crate::measure::sampler::{Pace, launch_time, median, sample};
 use crate::record::setup::Setup;
@@ -43,7 +43,7 @@ pub fn pytorch_over_own(setup: &Setup, id: DeviceId) -> Result<f64, DeviceError>
 }
 
 /// The two take turns, so that they meet the same drift.
-fn ratio(mut groups: [Group; 2], work: &Work, pace: Pace) -> Result<f64, Setback> {
+fn ratio(mut groups: [Group; 2], work: &Work, pace: Pace) -> Result<f64, WorkerError> {
     let mut launches = Vec::new();
     for group in &mut groups {
         group.prepare(Workload::Gemm(work.clone()))?;

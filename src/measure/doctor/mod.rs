@@ -15,11 +15,11 @@ use super::group::Ranks;
 use super::links::checks;
 use super::query::Query;
 use super::tenants;
+use crate::device::DeviceError;
 use crate::device::cuda::built::built;
 use crate::device::cuda::cublaslt;
-use crate::device::{DeviceError, select};
 use crate::record::SCHEMA;
-use crate::record::diagnosis::{DeviceDiagnosis, Diagnosis, Finding, Verdict};
+use crate::record::diagnosis::{DeviceDiagnosis, Diagnosis};
 use crate::record::result::{Moment, Origin};
 use crate::record::setup::Build;
 use crate::spec::hardware::DeviceId;
@@ -77,7 +77,6 @@ pub fn diagnose(scope: &Scope) -> Diagnosis {
         },
         build: this_build(),
         host: host::describe(),
-        problems: problems(&findings, &devices),
         findings,
         built_in: variants::built_in(),
         devices,
@@ -92,14 +91,12 @@ pub fn diagnose(scope: &Scope) -> Diagnosis {
 fn describe(id: DeviceId, scope: &Scope, query: &mut Query) -> Result<DeviceDiagnosis, DeviceError> {
     let hardware = query.describe(id)?;
     let occupancy = hardware.gpu.as_ref().map(|gpu| tenants::look(query, &gpu.uuid, Moment::Before)).transpose()?;
-    let notes = select::absent_kernels(&hardware, scope.precision, scope.jit);
     Ok(DeviceDiagnosis {
         id: id.to_string(),
         findings: findings::of_device(&hardware, occupancy.as_ref(), scope.jit),
         hardware,
         sensors: occupancy.as_ref().map(|seen| seen.readings.sensors.clone()),
         tenant: occupancy.and_then(|seen| seen.tenant),
-        notes,
         checks: Vec::new(),
     })
 }
@@ -114,11 +111,4 @@ fn check_all_at_once(devices: &mut [(DeviceId, DeviceDiagnosis)], scope: &Scope)
         let running: Vec<_> = devices.iter_mut().map(|device| threads.spawn(|| check(device))).collect();
         running.into_iter().for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
     });
-}
-
-fn problems(of_machine: &[Finding], devices: &[DeviceDiagnosis]) -> Vec<String> {
-    let of_devices = devices.iter().flat_map(|device| device.findings.iter().map(|finding| (&device.id, finding)));
-    let all = of_machine.iter().map(|finding| (&finding.topic, finding)).chain(of_devices);
-    let grave = all.filter(|(_, finding)| finding.verdict >= Verdict::Problem);
-    grave.map(|(subject, finding)| format!("{subject}: {}", finding.text)).collect()
 }

@@ -10,7 +10,7 @@ use crate::device::{self, DeviceError, select};
 use crate::measure::deadline::Deadlines;
 use crate::measure::failures::foregone;
 use crate::measure::interrupt;
-use crate::measure::process::Setback;
+use crate::measure::process::WorkerError;
 use crate::measure::protocol::{HuntRaces, Verify, Workload};
 use crate::measure::supervisor::Supervisor;
 use crate::record::diagnosis::{BuiltKernel, BuiltTile, Check};
@@ -92,15 +92,15 @@ fn check_variant(supervisor: &mut Supervisor, kernel: &Kernel, works: &[Work]) -
             group.verify(Verify { random_cells: RANDOM_CELLS, late_rank: None })?;
             if work.rows.iter().any(|&rows| rows > 0) {
                 let hunted = group.ask(HuntRaces { time: RACE_HUNT }, 2 * group.deadlines.step)?.swap_remove(0);
-                repeats += hunted.map_err(|race| Setback::Kernel(FailureKind::WrongOutput, race))?;
+                repeats += hunted.map_err(|race| WorkerError::Kernel(FailureKind::WrongOutput, race))?;
             }
             Ok(())
         })
     });
-    let (failure, detail) = match outcome.map_err(|setback| supervisor.confirm(setback)) {
+    let (failure, detail) = match outcome.map_err(|error| supervisor.confirm(error)) {
         Ok(()) => (None, None),
-        Err(Setback::Kernel(kind, detail)) => (Some(kind), Some(detail)),
-        Err(Setback::Fatal(error)) => return Err(error),
+        Err(WorkerError::Kernel(kind, detail)) => (Some(kind), Some(detail)),
+        Err(WorkerError::Fatal(error)) => return Err(error),
     };
     let (precision, tile) = (kernel.precision, works[0].tile.name.clone());
     Ok(Check { kernel: kernel.name.clone(), precision, tile, repeats, failure, detail })

@@ -1,6 +1,6 @@
 //! Whole MoE layers, from built-in kernels and from adapters.
 
-pub mod built_in;
+mod cases;
 pub mod kernels;
 pub mod suite;
 pub mod sweep;

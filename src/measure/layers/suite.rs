@@ -1,167 +1,222 @@
-//! The whole layers that a config asks of some kernels, as a suite.
+//! The layers that can run on one kind of worker, as a suite. The stages of the unfused ones follow as another.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::cases::LayerCases;
+use super::tiles;
+use crate::device::cuda::jit::CompileJob;
+use crate::device::cuda::layer::registry::{self, Needs};
 use crate::measure::adapter::work::AdapterWork;
-use crate::measure::extent::{expert_counts, rotated_copies, swept_rows};
+use crate::measure::extent::rotated_copies;
+use crate::measure::memory::budget_with_exchanges;
 use crate::measure::protocol::Workload;
 use crate::measure::sampler::Pace;
-use crate::measure::suite::{Suite, Turn};
+use crate::measure::schedule::Schedule;
+use crate::measure::suite::{CaseGroup, Suite, TileCandidates};
 use crate::record::case::Case;
-use crate::record::fit::TimingScope;
-use crate::record::layer::{LayerCase, LayerKernel};
+use crate::record::entry::Entry;
+use crate::record::layer::LayerCase;
 use crate::record::setup::Setup;
-use crate::spec::config::{Regime, Sweep};
+use crate::spec::config::{ExpertSize, Regime, Sweep};
+use crate::spec::hardware::Tile;
+use crate::spec::model::Gemm;
 use crate::spec::routing::Routing;
-use crate::spec::units::Micros;
-use crate::spec::workload::RankWork;
+use crate::spec::threshold::PREFILL_TOKENS;
+use crate::spec::units::{Bytes, Micros};
+use crate::spec::workload::{LayerStage, RankWork};
 
-/// Only foretells the time of a sweep.
-const USUAL_EFFICIENCY: f64 = 0.5;
+/// A stage gets this share of a layer's time for sampling.
+const STAGE_BUDGET: f64 = 0.25;
 
-/// Its kernels share their workers, and take their turn at a point together.
+#[derive(Clone)]
 pub struct LayerSuite<'a> {
     setup: &'a Setup,
-    pub kernels: Vec<&'a LayerKernel>,
-    /// False where one device plays one rank of each EP size.
-    on_peers: bool,
+    pub cases: LayerCases<'a>,
+    are_stages: bool,
+    turns: Vec<CaseGroup>,
+    tiles: BTreeMap<String, [Tile; 2]>,
+    /// What each rank's arena must hold, where the layers run on peers.
+    pub arena_bytes: u64,
+    /// The most that any case takes of a GPU.
+    pub memory_bytes: u64,
+    pub jobs: BTreeSet<CompileJob>,
+    /// The EP sizes and tokens that are left out, by kernel and cause.
+    skipped: BTreeMap<(String, String), BTreeSet<(u32, u32)>>,
 }
 
 impl<'a> LayerSuite<'a> {
-    /// All that the config asks of the built-in kernels. `BuiltInLayers` picks those that run, and their tiles.
-    pub fn built_in(setup: &'a Setup, on_peers: bool) -> Self {
-        let kernels = setup.layer_kernels.iter().filter(|kernel| kernel.adapter.is_none());
-        Self { setup, kernels: kernels.collect(), on_peers }
+    /// Those of one device: the built-in kernels', and then each adapter's.
+    pub fn of_device(setup: &'a Setup) -> Vec<Self> {
+        [Self::single_gpu(setup)].into_iter().chain(Self::of_adapters(setup)).collect()
     }
 
     /// One for each adapter, which is a process of its own.
     pub fn of_adapters(setup: &'a Setup) -> Vec<Self> {
-        let adapters = setup.layer_kernels.iter().filter(|kernel| kernel.adapter.is_some());
-        adapters.map(|kernel| Self { setup, kernels: vec![kernel], on_peers: false }).collect()
+        let suite = |cases: LayerCases<'a>| {
+            let mut layers = Vec::from_iter(cases.all());
+            layers.sort_by_key(|case| (case.experts, case.rows, case.routing));
+            let turns = layers.into_iter().map(|case| vec![vec![Case::Layer(case)]]).collect();
+            Self { turns, ..Self::empty(cases, 0) }
+        };
+        LayerCases::of_adapters(setup).into_iter().map(suite).collect()
     }
 
-    pub fn cases(&self, regime: Regime) -> BTreeSet<LayerCase> {
-        let too_large = self.too_large();
-        self.asked(regime).into_iter().filter(|case| !too_large.contains(case)).collect()
+    /// The built-in kernels, where one device stands for one rank of each EP size.
+    pub fn single_gpu(setup: &'a Setup) -> Self {
+        Self::new(setup, None, setup.usable_memory(), 0)
     }
 
-    /// Names the points that do not fit, if there are any.
-    pub fn dropped(&self) -> Option<String> {
-        let too_large = self.too_large();
-        let places = BTreeSet::from_iter(too_large.iter().map(|case| (case.experts, case.rows / case.experts)));
-        let places = Vec::from_iter(places.iter().map(|(experts, rows)| format!("{experts}×{rows}"))).join(", ");
-        let kernel = &too_large.first()?.kernel;
-        Some(format!("these points of {kernel} (experts×rows) do not fit in memory, and are left out: {places}"))
+    /// On groups of up to `reach` ranks, whose arenas already take `arena_bytes` of their `memory`.
+    pub fn on_peers(setup: &'a Setup, reach: u32, memory: Bytes, arena_bytes: u64) -> Self {
+        Self::new(setup, Some(reach), memory, arena_bytes)
     }
 
-    /// An adapter keeps the weights of every expert count, so counts are taken from the smallest up while they fit.
-    fn too_large(&self) -> BTreeSet<LayerCase> {
-        if self.kernels.iter().all(|kernel| kernel.adapter.is_none()) {
-            return BTreeSet::new();
+    fn empty(cases: LayerCases<'a>, arena_bytes: u64) -> Self {
+        let (turns, tiles, jobs, skipped) = Default::default();
+        Self { setup: cases.setup, cases, are_stages: false, turns, tiles, arena_bytes, memory_bytes: 0, jobs, skipped }
+    }
+
+    fn new(setup: &'a Setup, reach: Option<u32>, memory: Bytes, arena_bytes: u64) -> Self {
+        let mut suite = Self::empty(LayerCases::built_in(setup, reach.is_some()), arena_bytes);
+        let mut places = BTreeMap::<_, Vec<_>>::new();
+        for case in suite.wanted().into_iter().filter(|case| reach.is_none_or(|reach| case.ep <= reach)) {
+            places.entry((case.rows, case.experts, case.ep, case.routing)).or_default().push(case);
         }
-        let (share, value_bytes) = if self.setup.device.gpu.is_some() { (0.9, 2.0) } else { (0.5, 4.0) };
-        let mut cases = Vec::from_iter(self.asked(self.setup.regimes()[0]));
-        cases.sort_by_key(|case| case.experts);
-        let (mut free, mut largest, mut too_large) =
-            (share * self.setup.usable_memory().0 as f64, 0.0, BTreeSet::new());
-        for same in cases.chunk_by(|a, b| a.experts == b.experts) {
-            let works = Vec::from_iter(same.iter().map(|case| AdapterWork::of(&self.work(case))));
-            let left = free - works[0].weight_bytes(value_bytes);
-            let has_room = left >= largest;
-            for (case, work) in same.iter().zip(works) {
-                match work.activation_bytes(value_bytes) {
-                    bytes if has_room && bytes <= left => (free, largest) = (left, largest.max(bytes)),
-                    _ => _ = too_large.insert(case.clone()),
+        // The smallest come first, so that the largest are the ones left out of a shared arena.
+        let mut private_bytes = 0;
+        for wanted in places.into_values() {
+            let cases: Vec<_> = wanted.into_iter().flat_map(|case| suite.with_tiles(case)).collect();
+            let works = Vec::from_iter(cases.iter().map(|case| suite.work(case)));
+            let mut slots = BTreeMap::<_, TileCandidates>::new();
+            for (case, needs) in cases.into_iter().zip(registry::needs(&setup.device, &works)) {
+                match needs.and_then(|needs| suite.admit(needs, memory, &mut private_bytes)) {
+                    Ok(()) => slots.entry(case.kernel.clone()).or_default().push(Case::Layer(case)),
+                    Err(cause) => {
+                        _ = suite.skipped.entry((case.kernel, cause)).or_default().insert((case.ep, case.tokens))
+                    }
                 }
             }
+            suite.turns.push(slots.into_values().collect());
         }
-        too_large
+        suite
     }
 
-    /// Uneven routings are timed in the first regime only.
-    fn asked(&self, regime: Regime) -> BTreeSet<LayerCase> {
-        let (Setup { model, config, .. }, mut cases) = (self.setup, BTreeSet::new());
-        let (is_first, load) = (regime == self.setup.regimes()[0], config.layer_load());
-        for kernel in &self.kernels {
-            for (ep, experts) in self.groups(kernel) {
-                for each in swept_rows(self.setup, kernel.precision, experts) {
-                    // A built-in kernel takes whole tokens. One too many would put each expert just past a tile's edge.
-                    let whole = (each * experts / model.top_k).max(experts.div_ceil(model.top_k));
-                    let rows = if kernel.adapter.is_some() { each * experts } else { whole * model.top_k };
-                    let tokens = rows.div_ceil(model.top_k);
-                    let (kernel, on_peers) = (&kernel.name, self.on_peers);
-                    let case = |routing| LayerCase {
-                        kernel: kernel.clone(),
-                        ep,
-                        on_peers,
-                        experts,
-                        rows,
-                        tokens,
-                        routing,
-                        tile: None,
-                        stage: None,
-                    };
-                    let real = load.iter().filter(|_| config.uneven.covers(each));
-                    let uneven = config
-                        .uneven
-                        .routings_at(each)
-                        .chain(real.filter_map(|load| Routing::of_load(load, experts, rows / experts)));
-                    cases.extend(uneven.filter(|_| is_first).chain([Routing::Even]).map(case));
-                }
-            }
+    /// The config's cases. Whatever it says, the largest rank is also routed at random: with the fewest rows, which
+    /// leaves experts empty, and with a middling number.
+    fn wanted(&self) -> BTreeSet<LayerCase> {
+        let mut cases = self.cases.all();
+        let has_own_experts = |case: &LayerCase| self.cases.work(case).model.experts == self.setup.model.experts;
+        cases.retain(|case| {
+            case.tokens <= PREFILL_TOKENS && (!matches!(case.routing, Routing::Load { .. }) || has_own_experts(case))
+        });
+        let most_experts = cases.iter().map(|case| case.experts).max();
+        let even = cases.iter().filter(|case| Some(case.experts) == most_experts && case.routing == Routing::Even);
+        let even: Vec<_> = even.cloned().collect();
+        for curve in even.chunk_by(|a, b| (&a.kernel, a.ep) == (&b.kernel, b.ep)) {
+            cases.extend([0, curve.len() / 2].map(|at| LayerCase { routing: Routing::Random, ..curve[at].clone() }));
         }
         cases
     }
 
-    /// Each EP size, with the experts of one rank.
-    fn groups(&self, kernel: &LayerKernel) -> Vec<(u32, u32)> {
-        let (Setup { model, config, .. }, counts) = (self.setup, expert_counts(self.setup));
-        let share = |divisor: u32| model.experts.div_ceil(divisor);
-        // A config that gives experts for each device gives them for peers too, so long as a token finds its top-k.
-        let on_peers = kernel.peer_groups.iter().map(|&ep| match config.experts.iter().max() {
-            Some(&experts) => (ep, experts.max(model.top_k.div_ceil(ep))),
-            None => (ep, share(ep)),
+    /// A fused kernel picks its own tile.
+    fn with_tiles(&mut self, case: LayerCase) -> Vec<LayerCase> {
+        let Some(gemm) = self.setup.layer_kernel(&case.kernel).and_then(|kernel| kernel.gemm.as_ref()) else {
+            return vec![case];
+        };
+        let (rows, is_even) = (case.rows.div_ceil(case.experts), case.routing == Routing::Even);
+        let named = |pair: [Tile; 2]| {
+            let name = tiles::name(&pair);
+            self.tiles.insert(name.clone(), pair);
+            LayerCase { tile: Some(name), ..case.clone() }
+        };
+        tiles::candidates(self.setup, gemm, case.experts, rows, is_even).into_iter().map(named).collect()
+    }
+
+    /// Peers keep one arena for all cases. `private_bytes` is the most that any so far takes beside it.
+    fn admit(&mut self, needs: Needs, memory: Bytes, private_bytes: &mut u64) -> Result<(), String> {
+        let shared = [self.arena_bytes.max(needs.arena_bytes), needs.private_bytes.max(*private_bytes)];
+        let [arena, private] = if self.cases.on_peers { shared } else { [needs.arena_bytes, needs.private_bytes] };
+        let budget = budget_with_exchanges(memory);
+        if arena + private > budget.0 {
+            return Err(format!("it does not fit in {budget}"));
+        }
+        (self.arena_bytes, *private_bytes, self.memory_bytes) =
+            (arena, private, self.memory_bytes.max(arena + private));
+        self.jobs.extend(needs.jobs);
+        Ok(())
+    }
+
+    fn work(&self, case: &LayerCase) -> RankWork {
+        let tiles = case.tile.as_ref().map(|name| self.tiles[name].clone());
+        let mut work = RankWork { tiles, stage: case.stage, ..self.cases.work(case) };
+        // Alone, even the smaller GEMM must rotate past the cache.
+        if case.stage.is_some() {
+            let weights = f64::from(case.experts) * work.model.shape(Gemm::Down).weights() as f64;
+            work.copies = rotated_copies(self.setup, weights * work.precision.bytes_per_weight());
+        }
+        work
+    }
+
+    /// Keeps to the groups that turned out to have peer memory.
+    pub fn within(mut self, reach: u32) -> Self {
+        self.turns.retain(|turn| turn.iter().flatten().all(|case| layer(case).ep <= reach));
+        self
+    }
+
+    /// The stages of each unfused layer, with the tiles that were fastest in `journal`.
+    pub fn stages(&self, journal: &[Entry]) -> Self {
+        let schedule = Schedule::new(self, journal);
+        let fastest = self.turns.iter().flatten().filter_map(|slot| schedule.fastest(slot)).map(layer);
+        let stages = |case: &LayerCase| {
+            LayerStage::ALL.map(|stage| vec![Case::Layer(LayerCase { stage: Some(stage), ..case.clone() })]).into()
+        };
+        Self {
+            turns: fastest.filter(|case| case.tile.is_some()).map(stages).collect(),
+            are_stages: true,
+            ..self.clone()
+        }
+    }
+
+    /// The layers, and then their stages.
+    pub fn steps_left(&self, journal: &[Entry]) -> usize {
+        let left = |suite: &Self| Schedule::new(suite, journal).remaining().iter().flatten().count();
+        left(self) + left(&self.stages(journal))
+    }
+
+    pub fn expected_time(&self) -> Micros {
+        Schedule::new(self, &[]).time_left() + Schedule::new(&self.stages(&[]), &[]).time_left()
+    }
+
+    /// One case for each point.
+    pub fn points(&self) -> impl Iterator<Item = &LayerCase> {
+        self.turns.iter().flatten().map(|slot| layer(&slot[0]))
+    }
+
+    /// What is padded, and what is left out and why.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let kernels = self.cases.kernels.iter().filter(|_| !self.cases.on_peers);
+        let padded = kernels.filter_map(|kernel| {
+            let (ExpertSize { hidden, intermediate }, own) = (kernel.padded_size?, self.setup.model.expert_size());
+            let name = &kernel.name;
+            Some(format!(
+                "the layer by {name} is padded from {own} to {hidden}x{intermediate}; times and rates include that"
+            ))
         });
-        if self.on_peers {
-            return on_peers.collect();
-        }
-        // What the links add to a fused kernel shows only beside the same rank without them.
-        let twins = on_peers.filter(|_| kernel.scope == TimingScope::Fused);
-        counts.into_iter().map(|experts| (share(experts), experts)).chain(twins).collect()
+        padded.chain(self.cases.dropped()).chain(self.skipped.iter().map(|((kernel, cause), places)| {
+            let group = |same: &[&(u32, u32)]| match same {
+                [(ep, first), .., (_, last)] => format!("EP{ep} at {first} to {last} tokens"),
+                _ => format!("EP{} at {} tokens", same[0].0, same[0].1),
+            };
+            let groups = Vec::from_iter(Vec::from_iter(places).chunk_by(|a, b| a.0 == b.0).map(group)).join(", ");
+            let how = if self.cases.on_peers { " on peers" } else { "" };
+            format!("the layer by {kernel}{how} is skipped for {groups}: {cause}")
+        }))
     }
+}
 
-    /// `case` must be one of this suite's.
-    pub fn work(&self, case: &LayerCase) -> RankWork {
-        let LayerCase { kernel, ep, on_peers, experts, rows, tokens, routing, .. } = case.clone();
-        let precision = self.setup.layer_kernel(&kernel).expect("the suite takes its kernels from the setup").precision;
-        let (mut model, seed) = (self.setup.model.clone(), self.setup.config.seed);
-        if on_peers && experts != model.experts.div_ceil(ep) {
-            model.experts = experts * ep;
-        }
-        let copies = rotated_copies(self.setup, f64::from(experts) * model.parameters() * precision.bytes_per_weight());
-        let load = self.setup.config.layer_load().filter(|_| matches!(routing, Routing::Load { .. }));
-        RankWork {
-            kernel,
-            model,
-            precision,
-            ep,
-            on_peers,
-            experts,
-            rows,
-            tokens,
-            routing,
-            load,
-            tiles: None,
-            stage: None,
-            copies,
-            seed,
-        }
-    }
-
-    fn work_of(&self, case: &Case) -> RankWork {
-        let Case::Layer(case) = case else { unreachable!("it is no layer") };
-        self.work(case)
-    }
+fn layer(case: &Case) -> &LayerCase {
+    let Case::Layer(case) = case else { unreachable!("it is no layer") };
+    case
 }
 
 impl Suite for LayerSuite<'_> {
@@ -170,37 +225,44 @@ impl Suite for LayerSuite<'_> {
     }
 
     fn regimes(&self) -> Vec<(Regime, String)> {
-        let name = if let [only] = self.kernels[..] { only.name.as_str() } else { "layers" };
-        self.setup.regimes().into_iter().map(|regime| (regime, format!("{name}, {regime}"))).collect()
+        if self.cases.is_adapter() {
+            let name = &self.cases.kernels[0].name;
+            return self.setup.regimes().into_iter().map(|regime| (regime, format!("{name}, {regime}"))).collect();
+        }
+        let what = if self.are_stages { "stages of layers" } else { "layers" };
+        vec![(self.setup.regimes()[0], format!("{what}{}", if self.cases.on_peers { " on peers" } else { "" }))]
     }
 
     fn rounds(&self) -> u32 {
-        self.setup.config.rounds
+        if self.are_stages { 1 } else { self.setup.config.rounds }
     }
 
-    fn turns(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<Turn> {
-        let mut turns = BTreeMap::<_, Turn>::new();
-        for case in self.cases(regime) {
-            let (place, case) = ((case.experts, case.rows, case.routing), Case::Layer(case));
-            turns.entry(place).or_default().extend(can_run(&case).then(|| vec![case]));
-        }
-        turns.into_values().collect()
+    /// Uneven routings are timed in the first regime only.
+    fn case_groups(&self, regime: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<CaseGroup> {
+        let slot = |slot: &TileCandidates| slot.iter().filter(|case| can_run(case)).cloned().collect();
+        let is_first = regime == self.setup.regimes()[0];
+        let is_timed =
+            |turn: &&CaseGroup| is_first || turn.iter().flatten().all(|case| layer(case).routing == Routing::Even);
+        self.turns.iter().filter(is_timed).map(|turn| turn.iter().map(slot).collect()).collect()
     }
 
     fn pace(&self, regime: Regime) -> Pace {
-        Pace::of(&self.setup.config, regime, self.kernels.len())
+        let pace = Pace::of(&self.setup.config, regime, self.cases.kernels.len());
+        if self.are_stages { Pace { budget: pace.budget * STAGE_BUDGET, ..pace } } else { pace }
     }
 
     fn workload(&self, case: &Case) -> Workload {
-        Workload::Adapter(AdapterWork::of(&self.work_of(case)))
+        let work = self.work(layer(case));
+        if self.cases.is_adapter() { Workload::Adapter(AdapterWork::of(&work)) } else { Workload::Layer(work) }
     }
 
     fn guess(&self, case: &Case) -> (Micros, u32) {
-        let RankWork { model, precision, experts, rows, copies, .. } = self.work_of(case);
-        let (weights, rows) = (f64::from(experts) * model.parameters(), f64::from(rows) / f64::from(experts));
-        let launch = self.setup.guessed_peak(precision).roofline(precision, weights, rows) * USUAL_EFFICIENCY.recip();
-        // A GPU's sample holds whole turns through the copies.
-        (launch, if self.setup.device.gpu.is_some() { copies } else { 1 })
+        let (whole, copies) = self.cases.guess(layer(case));
+        match layer(case).stage {
+            None => (whole, copies),
+            Some(stage) if stage.gemm().is_some() => (whole * 0.5, self.work(layer(case)).copies),
+            Some(_) => (whole * 0.1, 1),
+        }
     }
 
     /// Each layer has buffers and inputs of its own.
@@ -210,7 +272,13 @@ impl Suite for LayerSuite<'_> {
 
     /// A CPU has no clock to settle, and its rounds must be spread over the whole run.
     fn flops(&self, case: &Case) -> f64 {
-        let (Case::Layer(case), Some(_)) = (case, &self.setup.device.gpu) else { return 0.0 };
-        2.0 * self.setup.model.parameters() * f64::from(case.rows)
+        if self.setup.device.gpu.is_none() {
+            return 0.0;
+        }
+        let (case, model) = (layer(case), &self.setup.model);
+        let weights = case
+            .stage
+            .map_or(model.parameters(), |stage| stage.gemm().map_or(0.0, |gemm| model.shape(gemm).weights() as f64));
+        2.0 * weights * f64::from(case.rows)
     }
 }

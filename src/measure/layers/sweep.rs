@@ -1,6 +1,5 @@
 //! Starts the workers of one device's layer suites, and hands each suite to the engine.
 
-use super::built_in::BuiltInLayers;
 use super::suite::LayerSuite;
 use crate::measure::MeasureError;
 use crate::measure::adapter::program::AdapterProgram;
@@ -8,7 +7,7 @@ use crate::measure::adapter::session;
 use crate::measure::deadline::Deadlines;
 use crate::measure::engine::Engine;
 use crate::measure::group::Group;
-use crate::measure::process::Setback;
+use crate::measure::process::WorkerError;
 use crate::measure::query::trusts_nvml;
 use crate::measure::supervisor::Supervisor;
 use crate::record::case::LAYER;
@@ -41,24 +40,24 @@ pub fn record_failed_starts(engine: &mut Engine, setup: &Setup) -> Result<(), Me
 pub fn measure(engine: &mut Engine, setup: &Setup, id: DeviceId) -> Result<(), MeasureError> {
     let deadlines = Deadlines::from(&setup.config);
     let workspace = Workspace::holding(setup.precision, setup.config.seed, []);
-    run(engine, &BuiltInLayers::played(setup), &mut Supervisor::of_device(id, workspace, deadlines, None))?;
+    run(engine, &LayerSuite::single_gpu(setup), &mut Supervisor::of_device(id, workspace, deadlines, None))?;
     for suite in LayerSuite::of_adapters(setup) {
-        let Some(adapter) = &suite.kernels[0].adapter else { continue };
+        let Some(adapter) = &suite.cases.kernels[0].adapter else { continue };
         engine.run(&suite, &mut Supervisor::of_adapter(id, deadlines, move || start(adapter, setup, id)))?;
     }
     Ok(())
 }
 
 /// Times the layers, and then the stages of those whose tiles won.
-pub fn run(engine: &mut Engine, layers: &BuiltInLayers, supervisor: &mut Supervisor) -> Result<(), MeasureError> {
+pub fn run(engine: &mut Engine, layers: &LayerSuite, supervisor: &mut Supervisor) -> Result<(), MeasureError> {
     engine.run(layers, supervisor)?;
     engine.run(&layers.stages(&engine.journal.entries), supervisor)
 }
 
-fn start(adapter: &Adapter, setup: &Setup, id: DeviceId) -> Result<Group, Setback> {
+fn start(adapter: &Adapter, setup: &Setup, id: DeviceId) -> Result<Group, WorkerError> {
     // The result must name the code that was timed.
     let is_unchanged = |program: &AdapterProgram| program.sha256().is_ok_and(|hash| hash == adapter.sha256);
-    let changed = || Setback::Kernel(FailureKind::Fault, format!("{} was changed during the run", adapter.file));
+    let changed = || WorkerError::Kernel(FailureKind::Fault, format!("{} was changed during the run", adapter.file));
     let program = AdapterProgram::find(&adapter.given).ok().filter(is_unchanged).ok_or_else(changed)?;
     let (mut group, _) = session::open(&program, (Some(id), &setup.device), Deadlines::from(&setup.config))?;
     if let Some(gpu) = setup.device.gpu.as_ref().filter(|_| trusts_nvml()) {

@@ -2,12 +2,13 @@
 
 use crate::device::cuda;
 use crate::device::cuda::layer::registry::padded;
+use crate::measure::shortlist::Pruning;
 use crate::record::setup::Setup;
 use crate::spec::hardware::{Kernel, Tile};
 use crate::spec::model::Gemm;
 
-/// A tile that passes over the weights this many times more often than another is not tried.
-const MOST_PASSES: u32 = 2;
+/// Stricter than for a GEMM, since each pair is a whole layer to build and check.
+const PRUNING: Pruning = Pruning { most_passes: 2, drops_padding: true };
 
 pub fn name([gate_up, down]: &[Tile; 2]) -> String {
     if gate_up == down { gate_up.name.clone() } else { format!("{}+{}", gate_up.name, down.name) }
@@ -18,7 +19,9 @@ pub fn candidates(setup: &Setup, kernel: &Kernel, experts: u32, rows: u32, is_ev
     let model = padded(&setup.device, &setup.model, kernel.precision);
     let [gate_up, down] = Gemm::BOTH.map(|gemm| {
         let compiled = cuda::tiles_for(&setup.device, kernel, model.shape(gemm), experts, rows);
-        let compiled = compiled.filter(|_| kernel.compiled_shape).map(|own| [own.production, own.others].concat());
+        let compiled = compiled
+            .filter(|_| kernel.compiled_shape)
+            .map(|shortlist| [shortlist.production, shortlist.others].concat());
         compiled.unwrap_or_else(|| kernel.tiles.clone())
     });
     let pair = |first: Tile| {
@@ -32,11 +35,7 @@ pub fn candidates(setup: &Setup, kernel: &Kernel, experts: u32, rows: u32, is_ev
     }
 
     let offered: Vec<_> = pairs.iter().map(|[tile, _]| tile.tokens).collect();
-    // A tile that makes as many passes as a smaller one only adds padding.
-    let can_win = |tokens: u32, rows: u32| {
-        let (own, passes) = (rows.div_ceil(tokens), |other: u32| rows.div_ceil(other));
-        offered.iter().all(|&other| own <= MOST_PASSES * passes(other) && (other >= tokens || passes(other) > own))
-    };
+    let can_win = |tokens, rows| PRUNING.keeps(tokens, rows, &offered);
     pairs.retain(|[tile, _]| can_win(tile.tokens, rows) || !is_even && can_win(tile.tokens, 2 * rows));
     pairs
 }

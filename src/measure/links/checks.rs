@@ -4,7 +4,7 @@ use super::topology::{Connection, connect, describe_own};
 use crate::device::DeviceError;
 use crate::device::cuda::exchange::arena_bytes;
 use crate::measure::group::Ranks;
-use crate::measure::process::Setback;
+use crate::measure::process::WorkerError;
 use crate::measure::protocol::{Verify, Workload};
 use crate::measure::query::Query;
 use crate::measure::supervisor::Supervisor;
@@ -57,14 +57,14 @@ pub fn diagnose(ranks: &Ranks, query: &mut Query) -> Result<(LinkDiagnosis, Resu
                 let outcome = supervisor.attempt(|group| {
                     group.prepare(exchange).and_then(|_| group.verify(Verify { random_cells: 0, late_rank }))
                 });
-                outcome.err().map(|setback| (op, setback))
+                outcome.err().map(|error| (op, error))
             };
             let (failure, detail) = match Operation::ALL_TO_ALL.into_iter().find_map(check) {
                 None => (None, None),
-                Some((op, Setback::Kernel(kind @ FailureKind::WrongOutput, wrong))) => {
+                Some((op, WorkerError::Kernel(kind @ FailureKind::WrongOutput, wrong))) => {
                     (Some(kind), Some(format!("{op}: {wrong}")))
                 }
-                Some((_, setback)) => (Some(FailureKind::Fault), Some(DeviceError::from(setback).to_string())),
+                Some((_, error)) => (Some(FailureKind::Fault), Some(DeviceError::from(error).to_string())),
             };
             checks.push(LinkCheck { kernel, gpus, scenario, failure, detail });
             // Each further scenario could cost another deadline.

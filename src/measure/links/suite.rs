@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::device::cuda::exchange::{arena_bytes, refusal};
+use crate::measure::memory::budget_with_exchanges;
 use crate::measure::protocol::Workload;
 use crate::measure::sampler::Pace;
-use crate::measure::suite::{Suite, Turn};
+use crate::measure::suite::{CaseGroup, Suite};
 use crate::record::case::Case;
 use crate::record::communication::{LinkCase, Topology};
 use crate::record::setup::Setup;
@@ -14,8 +15,6 @@ use crate::spec::exchange::{Exchange, LinkKernel, Operation, Traffic};
 use crate::spec::expert_load::LayerLoad;
 use crate::spec::units::{Bytes, Gbps, Micros};
 
-/// The rest of a GPU's memory is for NCCL's buffers and the driver.
-const MEMORY_SHARE: f64 = 0.8;
 /// Used only to foretell the time of a sweep.
 const USUAL_LINK: Gbps = Gbps(300.0);
 const USUAL_LATENCY: Micros = Micros(20.0);
@@ -49,7 +48,7 @@ impl<'a> LinkSuite<'a> {
             reach: ranks,
             has_nccl: true,
         };
-        let fits = |&tokens: &u32| plan.arena_for(tokens) as f64 <= MEMORY_SHARE * memory.0 as f64;
+        let fits = |&tokens: &u32| plan.arena_for(tokens) <= budget_with_exchanges(memory).0;
         (plan.tokens, plan.dropped_tokens) = setup.config.links.tokens.iter().copied().partition(fits);
         plan
     }
@@ -114,7 +113,7 @@ impl Suite for LinkSuite<'_> {
 
     /// Cases that share a routing table take one turn, since a large table is slow to make. The smallest transfer among
     /// all ranks comes first, so that a broken link shows at once.
-    fn turns(&self, _: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<Turn> {
+    fn case_groups(&self, _: Regime, can_run: &dyn Fn(&Case) -> bool) -> Vec<CaseGroup> {
         let turn = |gpus: u32, tokens: u32, hot: bool| {
             let kernels = [(LinkKernel::Native, gpus <= self.reach), (LinkKernel::Nccl, self.has_nccl)];
             let kernels = kernels.into_iter().filter_map(|(kernel, is_there)| is_there.then_some(kernel));
@@ -169,7 +168,6 @@ mod tests {
             build: this_build(),
             method: METHOD,
             precision: Precision::Fp8,
-            pads_each_kernel: true,
             kernels: Vec::new(),
             layer_kernels: Vec::new(),
             device,
@@ -203,7 +201,7 @@ mod tests {
         let suite = LinkSuite { reach: 8, ..LinkSuite::new(&setup, 16, setup.device.memory_bytes) };
         let exchange = |case| if let Case::Exchange(case) = case { Some(case) } else { None };
         let cases = Vec::from_iter(
-            suite.turns(Regime::Sustained, &|_| true).concat().concat().into_iter().filter_map(exchange),
+            suite.case_groups(Regime::Sustained, &|_| true).concat().concat().into_iter().filter_map(exchange),
         );
         let widest = |kernel| cases.iter().filter(|case| case.kernel == kernel).map(|case| case.gpus).max();
         assert_eq!((widest(LinkKernel::Native), widest(LinkKernel::Nccl)), (Some(8), Some(16)));

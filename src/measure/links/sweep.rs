@@ -10,7 +10,7 @@ use crate::device::DeviceError;
 use crate::measure::deadline::Deadlines;
 use crate::measure::engine::Engine;
 use crate::measure::group::Ranks;
-use crate::measure::layers::built_in::BuiltInLayers;
+use crate::measure::layers::suite::LayerSuite;
 use crate::measure::layers::sweep;
 use crate::measure::query::Query;
 use crate::measure::supervisor::Supervisor;
@@ -63,7 +63,7 @@ fn run(engine: &mut Engine, setup: &Setup, ranks: &Ranks, own: &[RankInfo]) -> R
         return Ok(());
     }
 
-    let layers = BuiltInLayers::on_peers(setup, ranks.count, memory, suite.arena());
+    let layers = LayerSuite::on_peers(setup, ranks.count, memory, suite.arena());
     if !layers.jobs.is_empty() {
         engine.compile(layers.jobs.clone())?;
         ranks.share((), COMPILING)?;

@@ -24,7 +24,7 @@ pub fn place(load: &LayerLoad, gpus: usize, slots: usize, Hierarchy { groups, no
         let experts = Vec::from_iter(groups.iter().flat_map(|group| group * size..(group + 1) * size));
         let loads = Vec::from_iter(experts.iter().map(|&expert| load[expert]));
         let (replicas, counts) = replicate(&loads, gpus / nodes * slots, usize::MAX);
-        let shares = Vec::from_iter(replicas.iter().map(|&own| loads[own] / counts[own] as f64));
+        let shares = Vec::from_iter(replicas.iter().map(|&expert| loads[expert] / counts[expert] as f64));
         let held = move |slots: Vec<usize>| slots.iter().map(|&slot| experts[replicas[slot]] as u32).collect();
         pack(&shares, gpus / nodes).into_iter().map(held)
     };

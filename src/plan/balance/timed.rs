@@ -73,7 +73,8 @@ impl PlacementSearch<'_> {
             let added = if count < self.gpus { total(count + 1) - total(count) } else { f64::INFINITY };
             ((added / resolution).round(), -loads[expert] / count as f64)
         };
-        let (mut counts, mut ranks) = (vec![1; loads.len()], Vec::from_iter((0..loads.len()).map(|own| rank(own, 1))));
+        let (mut counts, mut ranks) =
+            (vec![1; loads.len()], Vec::from_iter((0..loads.len()).map(|expert| rank(expert, 1))));
         for _ in loads.len()..self.gpus * self.slots {
             let expert = (1..loads.len()).fold(0, |best, next| if ranks[next] < ranks[best] { next } else { best });
             counts[expert] += 1;
@@ -92,7 +93,8 @@ impl PlacementSearch<'_> {
     fn deal(&self, replicas: &[usize]) -> Placement {
         let (weights, mut experts) = (self.weights(replicas), Vec::from_iter(0..replicas.len()));
         experts.sort_by(|&a, &b| weights[b].load.total_cmp(&weights[a].load));
-        let queue = Vec::from_iter(experts.iter().flat_map(|&own| std::iter::repeat_n(own as u32, replicas[own])));
+        let queue =
+            Vec::from_iter(experts.iter().flat_map(|&expert| std::iter::repeat_n(expert as u32, replicas[expert])));
         let mut gpus = vec![(0.0_f64, Vec::new()); self.gpus];
         for (round, dealt) in queue.chunks(self.gpus).enumerate() {
             gpus.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -110,7 +112,7 @@ impl PlacementSearch<'_> {
     pub fn persist(&self, start: &Placement, cost: &LayerCost, is_enough: impl Fn(&Placement) -> bool) -> Placement {
         let (mut best, mut random) = (self.descend(start, cost), fastrand::Rng::with_seed(1));
         for _ in 0..MOST_RESTARTS.min(MOST_PAIRS / (self.gpus * self.slots * self.slots)) {
-            let next = self.descend(&self.shaken(&best.1, &mut random), cost);
+            let next = self.descend(&self.perturbed(&best.1, &mut random), cost);
             if next.0 < best.0 {
                 best = next;
                 if is_enough(&best.1) {
@@ -122,7 +124,7 @@ impl PlacementSearch<'_> {
     }
 
     /// With a few slots swapped between GPUs, or given from a replicated expert to another.
-    fn shaken(&self, placement: &Placement, random: &mut fastrand::Rng) -> Placement {
+    fn perturbed(&self, placement: &Placement, random: &mut fastrand::Rng) -> Placement {
         let (mut held, mut replicas) = (placement.0.clone(), placement.replicas(self.load.experts()));
         for _ in 0..random.usize(2..=6) {
             let [(first, from), (second, to)] =
@@ -149,8 +151,8 @@ impl PlacementSearch<'_> {
     /// slowest GPU's cost too.
     fn descend(&self, start: &Placement, cost: &LayerCost) -> (f64, Placement) {
         let (weights, mut held) = (self.weights(&start.replicas(self.load.experts())), start.0.clone());
-        let total = |own: &Vec<u32>| {
-            let sum = own.iter().map(|&expert| weights[expert as usize]).fold(SlotWeight::default(), |sum, next| {
+        let total = |gpu: &Vec<u32>| {
+            let sum = gpu.iter().map(|&expert| weights[expert as usize]).fold(SlotWeight::default(), |sum, next| {
                 SlotWeight { time: sum.time + next.time, load: sum.load + next.load }
             });
             (cost.of(sum.time, sum.load), sum)
@@ -162,7 +164,9 @@ impl PlacementSearch<'_> {
             let best_swap = |&other: &usize| {
                 let (mut least, mut best) = (totals[slowest].0 * (1.0 - LEAST_GAIN), None);
                 let (ours, theirs) = (totals[slowest].1, totals[other].1);
-                for (from, &given) in held[slowest].iter().enumerate().filter(|(_, own)| !held[other].contains(own)) {
+                for (from, &given) in
+                    held[slowest].iter().enumerate().filter(|(_, expert)| !held[other].contains(expert))
+                {
                     for (to, &taken) in held[other].iter().enumerate() {
                         let (out, back) = (weights[given as usize], weights[taken as usize]);
                         let (time, load) = (out.time - back.time, out.load - back.load);
@@ -185,6 +189,6 @@ impl PlacementSearch<'_> {
             (held[slowest][from], held[other][to]) = (held[other][to], held[slowest][from]);
             (totals[slowest], totals[other]) = (total(&held[slowest]), total(&held[other]));
         }
-        (totals.iter().map(|own| own.0).fold(0.0, f64::max), Placement(held))
+        (totals.iter().map(|total| total.0).fold(0.0, f64::max), Placement(held))
     }
 }

@@ -25,12 +25,13 @@ pub struct BrokenSeries {
 impl BrokenSeries {
     pub fn all_in(layer: &TimedLayer, costs: &Costs) -> Vec<Self> {
         let timed: Vec<_> = layer.work().collect();
-        let is_contradicted = |own: &&TimedWork| {
-            let has_more_work = |other: &ExpertWork| other.touched >= own.work.touched && other.rows >= own.work.rows;
-            timed.iter().any(|other| has_more_work(&other.work) && own.time > other.time * CONTRADICTED)
+        let is_contradicted = |point: &&TimedWork| {
+            let has_more_work =
+                |other: &ExpertWork| other.touched >= point.work.touched && other.rows >= point.work.rows;
+            timed.iter().any(|other| has_more_work(&other.work) && point.time > other.time * CONTRADICTED)
         };
         let judge = |series: &[TimedWork]| {
-            let slowdown = median(series.iter().map(|own| costs.residual(own))).exp();
+            let slowdown = median(series.iter().map(|point| costs.residual(point))).exp();
             let is_broken = slowdown > ABSURD
                 || slowdown > SUSPECT && 4 * series.iter().filter(is_contradicted).count() >= series.len();
             is_broken.then(|| Self { size: layer.size, ep: series[0].work.ep(), slowdown })

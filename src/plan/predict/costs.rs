@@ -7,9 +7,9 @@ use std::ops::Add;
 use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
 use nalgebra::{DMatrix, DVector, Dyn, Owned};
 
-use super::work::{ExpertWork, LayerSize, PEAK_MARGIN, TimedWork, thinned};
-use crate::fit::curve::distinct;
-use crate::fit::solver::KneeModel;
+use super::work::{ExpertWork, TimedWork, thinned};
+use crate::fit::refusal::PEAK_MARGIN;
+use crate::record::fit::separates_fixed_cost;
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Micros, Tbps, Tflops};
@@ -18,7 +18,6 @@ const TERMS: usize = 8;
 const READ: usize = 0;
 const ARITHMETIC: usize = 1;
 const FIXED: usize = 2;
-const TOKEN_VALUES: usize = 3;
 /// With fewer expert shapes, the terms from here on cannot be told from those before.
 const SEVERAL_SHAPES: usize = 3;
 /// Nine parameters need no more points than this.
@@ -47,8 +46,8 @@ fn amounts(work: &ExpertWork) -> [f64; TERMS] {
 
 /// Which terms `timed` can tell apart.
 fn known_terms(timed: &[TimedWork]) -> [bool; TERMS] {
-    let varies = |figure: fn(&ExpertWork) -> f64| distinct(timed.iter().map(|own| figure(&own.work))).len() > 1;
-    let shapes = BTreeSet::from_iter(timed.iter().map(|own| own.work.size.expert())).len() >= SEVERAL_SHAPES;
+    let varies = |figure: fn(&ExpertWork) -> f64| separates_fixed_cost(timed.iter().map(|timed| figure(&timed.work)));
+    let shapes = BTreeSet::from_iter(timed.iter().map(|point| point.work.size.expert())).len() >= SEVERAL_SHAPES;
     let eps = varies(ExpertWork::ep);
     [true, true, varies(ExpertWork::weights), eps, eps && shapes, eps && shapes, shapes, shapes]
 }
@@ -95,6 +94,10 @@ impl TimeParts {
         self.gemms + self.overhead
     }
 
+    pub fn slower(self, other: Self) -> Self {
+        if other.total() > self.total() { other } else { self }
+    }
+
     pub fn scaled(self, factor: f64) -> Self {
         let [weight_read, compute, gemms, overhead] =
             [self.weight_read, self.compute, self.gemms, self.overhead].map(|time| time * factor);
@@ -103,16 +106,6 @@ impl TimeParts {
 }
 
 impl Costs {
-    /// The costs that give `knee` for a layer of `size`.
-    pub fn of_knee(knee: &KneeModel, size: &LayerSize) -> Self {
-        let mut each = [0.0; TERMS];
-        each[READ] = knee.w.0 / size.parameters;
-        each[ARITHMETIC] = each[READ] / (2.0 * knee.r_star);
-        each[FIXED] = knee.t0.0;
-        each[TOKEN_VALUES] = knee.g.0 / (size.tokens_per_row() * f64::from(size.hidden));
-        Self { each, p: knee.p }
-    }
-
     /// The least that a weight and an operation can cost. It keeps a fit that never saw its knee under the peaks.
     pub fn at_peak(peak: Option<Rates>, precision: Precision) -> Self {
         let mut each = [0.0; TERMS];
@@ -179,7 +172,7 @@ fn softened(residual: f64) -> (f64, f64) {
 
 impl CostProblem {
     fn new(timed: &[TimedWork], most: usize, least: &Costs, start: Option<&Costs>) -> Self {
-        let points: Vec<_> = thinned(timed, most).map(|own| (amounts(&own.work), own.time)).collect();
+        let points: Vec<_> = thinned(timed, most).map(|point| (amounts(&point.work), point.time)).collect();
         let is_known = known_terms(timed);
         let known: Vec<_> = (0..TERMS).filter(|&term| is_known[term]).collect();
         // No term takes longer than the whole of any timing, which gives each its scale.
@@ -255,7 +248,7 @@ impl LeastSquaresProblem<f64, Dyn, Dyn> for CostProblem {
 
 #[cfg(test)]
 mod tests {
-    use super::super::work::TimedLayer;
+    use super::super::work::{LayerSize, TimedLayer};
     use super::*;
     use crate::spec::model::Model;
 

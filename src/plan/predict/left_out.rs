@@ -57,7 +57,7 @@ impl LeftOutErrors {
 }
 
 pub fn row_counts(timed: &[TimedWork]) -> Vec<f64> {
-    distinct(timed.iter().map(|own| own.work.mean_rows()))
+    distinct(timed.iter().map(|point| point.work.mean_rows()))
 }
 
 /// How far `work` is from the nearest of `row_counts`, as the root of a distance in ln r: the error of an interpolation
@@ -75,19 +75,20 @@ fn errors(
     fit: impl Fn(&[TimedWork]) -> Costs + Sync,
     scale: fn(&[f64], &ExpertWork) -> f64,
 ) -> Vec<(f64, f64)> {
-    let values = distinct(timed.iter().map(|own| key(&own.work)));
+    let values = distinct(timed.iter().map(|point| key(&point.work)));
     if values.len() < 2 {
         return Vec::new();
     }
-    let fold_of = |own: &TimedWork| values.partition_point(|&value| value < key(&own.work)) % FOLDS;
+    let fold_of = |point: &TimedWork| values.partition_point(|&value| value < key(&point.work)) % FOLDS;
     let in_fold = |fold| {
-        let kept: Vec<_> = timed.iter().copied().filter(|own| fold_of(own) != fold).collect();
+        let kept: Vec<_> = timed.iter().copied().filter(|point| fold_of(point) != fold).collect();
         let (costs, row_counts) = (fit(&kept), row_counts(&kept));
         let residuals = Residuals::of(&kept, &costs);
-        let error =
-            |own: &TimedWork| (costs.residual(own) - residuals.at(&own.work)).abs() / scale(&row_counts, &own.work);
-        let asked = thinned(timed, MOST_ERRORS).filter(|own| fold_of(own) == fold);
-        Vec::from_iter(asked.map(|own| (own.work.mean_rows(), error(own))))
+        let error = |point: &TimedWork| {
+            (costs.residual(point) - residuals.at(&point.work)).abs() / scale(&row_counts, &point.work)
+        };
+        let asked = thinned(timed, MOST_ERRORS).filter(|point| fold_of(point) == fold);
+        Vec::from_iter(asked.map(|point| (point.work.mean_rows(), error(point))))
     };
     let mut errors: Vec<_> = (0..values.len().min(FOLDS)).into_par_iter().flat_map_iter(in_fold).collect();
     errors.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -96,8 +97,8 @@ fn errors(
 
 fn bound(errors: &[(f64, f64)], rows: f64) -> Option<f64> {
     let count = (errors.len() / 3).max(FEWEST_ERRORS).min(errors.len());
-    let first = errors.partition_point(|own| own.0 < rows).saturating_sub(count / 2).min(errors.len() - count);
-    let mut sizes: Vec<_> = errors[first..first + count].iter().map(|own| own.1).collect();
+    let first = errors.partition_point(|error| error.0 < rows).saturating_sub(count / 2).min(errors.len() - count);
+    let mut sizes: Vec<_> = errors[first..first + count].iter().map(|error| error.1).collect();
     let rank = ((COVERAGE * (count + 1) as f64).ceil() as usize).min(count).checked_sub(1)?;
     Some(*sizes.select_nth_unstable_by(rank, f64::total_cmp).1)
 }

@@ -36,7 +36,7 @@ pub struct Residuals(Vec<(Position, f64)>);
 
 impl Residuals {
     pub fn of(timed: &[TimedWork], costs: &Costs) -> Self {
-        Self(timed.iter().map(|own| (position(&own.work), costs.residual(own))).collect())
+        Self(timed.iter().map(|point| (position(&point.work), costs.residual(point))).collect())
     }
 
     /// Ordinary kriging with a linear variogram: exact at a timed point, a straight line between two, and level beyond.
@@ -54,7 +54,7 @@ impl Residuals {
             (None, None) => 0.0,
             _ => 1.0,
         });
-        let to_asked = DVector::from_fn(near.len() + 1, |i, _| near.get(i).map_or(1.0, |own| own.0.sqrt()));
+        let to_asked = DVector::from_fn(near.len() + 1, |i, _| near.get(i).map_or(1.0, |neighbour| neighbour.0.sqrt()));
         // The system is singular only if there is no timed point.
         let weights = between.lu().solve(&to_asked);
         weights.map_or(0.0, |weights| near.iter().zip(&weights).map(|((_, known), weight)| weight * known.1).sum())

@@ -9,15 +9,12 @@ use super::costs::{Costs, TimeParts};
 use super::left_out::{LeftOutErrors, Untimed, row_counts, row_gap};
 use super::nearby::Residuals;
 use super::work::{ExpertWork, LayerSize, TimedLayer, TimedWork};
-use crate::fit::curve::distinct;
-use crate::fit::solver::KneeModel;
-use crate::record::imported::SweptRange;
+use crate::record::fit::separates_fixed_cost;
+use crate::record::source::SweptRange;
+use crate::result::kernels::FEWEST_ROW_COUNTS;
 use crate::spec::model::Model;
 use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
-
-/// As many as the fit of a knee needs.
-const FEWEST_ROW_COUNTS: usize = 6;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Predictor {
@@ -67,16 +64,29 @@ impl SeriesSpan {
 impl Predictor {
     /// `None` if there are too few timings.
     pub fn new(layers: Vec<TimedLayer>, precision: Precision, peak: Option<Rates>) -> Option<Self> {
+        let (predictor, timed) = Self::fit(layers, precision, peak)?;
+        Some(Self {
+            errors: LeftOutErrors::of(&timed, &Costs::at_peak(peak, precision), &predictor.costs),
+            ..predictor
+        })
+    }
+
+    pub fn without_ranges(layers: Vec<TimedLayer>, precision: Precision, peak: Option<Rates>) -> Option<Self> {
+        Self::fit(layers, precision, peak).map(|(predictor, _)| predictor)
+    }
+
+    /// With the timings that it predicts from.
+    fn fit(layers: Vec<TimedLayer>, precision: Precision, peak: Option<Rates>) -> Option<(Self, Vec<TimedWork>)> {
         let least = Costs::at_peak(peak, precision);
         let fit =
             |timed: &[TimedWork]| (row_counts(timed).len() >= FEWEST_ROW_COUNTS).then(|| Costs::fit(timed, &least));
         let mut timed: Vec<_> = layers.iter().flat_map(TimedLayer::work).collect();
         let first = fit(&timed)?;
         let broken: Vec<_> = layers.iter().flat_map(|layer| BrokenSeries::all_in(layer, &first)).collect();
-        timed.retain(|own| !broken.iter().any(|series| series.holds(&own.work)));
+        timed.retain(|point| !broken.iter().any(|series| series.holds(&point.work)));
         let costs = if broken.is_empty() { first } else { fit(&timed)? };
         let span = |series: &[TimedWork]| {
-            let swept = SweptRange::of(series.iter().map(|own| (own.work.rows, own.work.touched)))?;
+            let swept = SweptRange::of(series.iter().map(|point| (point.work.rows, point.work.touched)))?;
             Some(SeriesSpan {
                 size: series[0].work.size,
                 held: series[0].work.held,
@@ -85,8 +95,8 @@ impl Predictor {
             })
         };
         let series = timed.chunk_by(|a, b| (a.work.size, a.work.held) == (b.work.size, b.work.held));
-        Some(Self {
-            shapes: BTreeSet::from_iter(timed.iter().map(|own| own.work.size.expert())).len(),
+        let predictor = Self {
+            shapes: BTreeSet::from_iter(timed.iter().map(|point| point.work.size.expert())).len(),
             points: timed.len(),
             broken,
             layers,
@@ -94,28 +104,9 @@ impl Predictor {
             series: series.filter_map(span).collect(),
             row_counts: row_counts(&timed),
             residuals: Residuals::of(&timed, &costs),
-            errors: LeftOutErrors::of(&timed, &least, &costs),
-        })
-    }
-
-    /// For an exported profile that holds a fitted curve and no points.
-    pub fn of_knee(knee: &KneeModel, size: LayerSize, swept: SweptRange) -> Self {
-        Self {
-            shapes: 1,
-            points: 0,
-            broken: Vec::new(),
-            layers: Vec::new(),
-            costs: Costs::of_knee(knee, &size),
-            series: Vec::from([swept.experts.0, swept.experts.1].map(|held| SeriesSpan {
-                size,
-                held,
-                swept,
-                row_counts: Vec::new(),
-            })),
-            row_counts: Vec::new(),
-            residuals: Residuals::default(),
             errors: LeftOutErrors::default(),
-        }
+        };
+        Some((predictor, timed))
     }
 
     fn series_of(&self, expert: (u32, u32, u32)) -> impl Iterator<Item = &SeriesSpan> {
@@ -133,7 +124,14 @@ impl Predictor {
     }
 
     pub fn has_several_eps(&self) -> bool {
-        distinct(self.series.iter().map(|series| f64::from(series.size.experts) / series.held)).len() > 1
+        separates_fixed_cost(self.series.iter().map(|series| f64::from(series.size.experts) / series.held))
+    }
+
+    /// Whether it can time a GPU that holds `weights`. Timings of one EP size cannot tell the costs that stay as the
+    /// experts become fewer, so they would flatter any GPU that holds less than theirs did.
+    pub fn supports(&self, weights: f64) -> bool {
+        self.has_several_eps()
+            || self.series.iter().any(|series| weights >= 0.99 * series.held * series.size.parameters)
     }
 
     /// The rows and touched experts that were timed on this expert shape, or else on any.

@@ -1,21 +1,14 @@
 //! What one GPU's routed experts are asked to do, and how long a kernel was seen to take for it.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::fit::curve::{Timing, median};
-use crate::record::result::Origin;
-use crate::record::soundness::check_model;
 use crate::result::curve::KernelCurve;
-use crate::spec::field_error::{Checked, each, require};
-use crate::spec::limits::MOST_POINTS;
 use crate::spec::model::Model;
 use crate::spec::units::Micros;
 
-/// A timing may beat the datasheet by this factor and still be believed.
-pub const PEAK_MARGIN: f64 = 1.05;
-
 /// The sizes of a layer that a kernel's time depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct LayerSize {
     pub hidden: u32,
     pub intermediate: u32,
@@ -27,7 +20,7 @@ pub struct LayerSize {
 }
 
 /// One layer's timings under even routing.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct TimedLayer {
     #[serde(flatten)]
     pub size: LayerSize,
@@ -108,34 +101,19 @@ impl TimedLayer {
         let is_usable = |&point @ (rows, held, time): &(f64, f64, Micros)| {
             // With under one token for each GPU of the group, the timed GPU's share is a matter of chance.
             let has_share = rows >= 1.0 || rows * held * (1.0 + 1e-9) >= size.top_k.into();
-            is_in_range(&point) && has_share && !beats_peak(curve, &Timing::new(rows, held, time))
+            is_in_range(&point) && has_share && !curve.beats_peak(&Timing::new(rows, held, time))
         };
         let mut timings: Vec<_> = curve.even_points().map(|point| point.timing).collect();
         timings.sort_by(|a, b| a.experts.total_cmp(&b.experts).then(a.rows.total_cmp(&b.rows)));
         let repeats = timings.chunk_by(|a, b| (a.experts, a.rows) == (b.experts, b.rows));
-        let points =
-            repeats.map(|same| (same[0].rows, same[0].experts, Micros(median(same.iter().map(|own| own.time.0)))));
+        let points = repeats
+            .map(|same| (same[0].rows, same[0].experts, Micros(median(same.iter().map(|timing| timing.time.0)))));
         Self { size, points: points.filter(is_usable).collect() }
     }
 
     pub fn work(&self) -> impl Iterator<Item = TimedWork> {
         self.points.iter().map(|&(rows, held, time)| TimedWork { work: ExpertWork::even(self.size, rows, held), time })
     }
-
-    pub fn check(&self) -> Checked {
-        let LayerSize { hidden, intermediate, matrices, experts, top_k, parameters } = self.size;
-        check_model(&Model { matrices, ..Model::new("timed", experts, top_k, hidden, intermediate) })?;
-        require((1.0..1e15).contains(&parameters), "parameters", "is out of range")?;
-        require(self.points.len() <= MOST_POINTS, "points", format!("has over {MOST_POINTS} points"))?;
-        each("points", &self.points, |point| require(is_in_range(point), "", "must be three figures above 0"))
-    }
-}
-
-/// Whether a table's timing is faster than the datasheet allows. A run's fit has checked its own against its clocks.
-pub fn beats_peak(curve: &KernelCurve, timing: &Timing) -> bool {
-    let work = ExpertWork::even(LayerSize::of(&curve.model, curve.parameters), timing.rows, timing.experts);
-    let peak = curve.fit.peak.filter(|_| curve.origin == Origin::Imported);
-    peak.is_some_and(|peak| peak.roofline(curve.fit.precision, work.weights(), work.rows) > timing.time * PEAK_MARGIN)
 }
 
 /// Wide enough for any real timing, and narrow enough that products of these figures stay finite and above 0.

@@ -53,9 +53,10 @@ impl PlanComparison {
 
 fn advice(plans: &[Plan]) -> Option<ServingAdvice> {
     let target = plans.first()?.serving_advice.as_ref()?.target_tps;
-    let merit = |own: &ServingPoint| own.cost_per_million_tokens.map_or(own.gpu_tps, f64::recip);
+    let merit = |point: &ServingPoint| point.cost_per_million_tokens.map_or(point.gpu_tps, f64::recip);
     let picks = plans.iter().filter_map(|plan| Some((plan, plan.serving_pick()?)));
-    let Some((plan, pick)) = picks.reduce(|best, own| if merit(own.1) > merit(best.1) { own } else { best }) else {
+    let Some((plan, pick)) = picks.reduce(|best, other| if merit(other.1) > merit(best.1) { other } else { best })
+    else {
         return Some(ServingAdvice::of(None, target, "None of these can serve what is asked.".into()));
     };
     let aim = if pick.cost_per_million_tokens.is_some() { "The cheapest" } else { "The most tokens a second" };

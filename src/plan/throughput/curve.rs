@@ -55,6 +55,7 @@ impl Planner {
             cost_per_million_tokens: demand.price.map(|price| price * 1e6 / (3600.0 * gpu_tps)),
             fits: self.fits(row.experts_per_gpu, demand.kv(requests)),
             reachable: row.reachable,
+            supported: row.supported,
         };
         (point, row)
     }
@@ -66,24 +67,18 @@ impl Planner {
         model: &StepModel,
     ) -> ServingAdvice {
         let most = |among: &dyn Fn(&ServingPoint) -> bool, rate: fn(&ServingPoint) -> f64| {
-            points.iter().filter(|own| among(own)).reduce(|best, own| if rate(own) > rate(best) { own } else { best })
+            points
+                .iter()
+                .filter(|point| among(point))
+                .reduce(|best, point| if rate(point) > rate(best) { point } else { best })
         };
-        let pick = most(&|own| own.meets(target), |own| own.gpu_tps);
-        let verdict = match (pick, most(&ServingPoint::is_possible, |own| own.user_tps)) {
-            (Some(pick), _) => {
-                let beyond = self.machine.unconfirmed_domain().filter(|&domain| pick.ep > domain).map(|domain| {
-                    let within = most(&|own| own.meets(target) && own.ep <= domain, |own| own.gpu_tps);
-                    let within = within.map_or("no EP listed will do".into(), |own| {
-                        format!("take {} ({} for a GPU)", setting(own), rounded(own.gpu_tps))
-                    });
-                    format!("; within the usual NVLink domain of {domain}, {within}")
-                });
-                format!("take {}, where {}{}", setting(pick), rates(pick), beyond.unwrap_or_default())
-            }
+        let pick = most(&|point| point.meets(target), |point| point.gpu_tps);
+        let verdict = match (pick, most(&ServingPoint::is_possible, |point| point.user_tps)) {
+            (Some(pick), _) => format!("take {}, where {}", setting(pick), rates(pick)),
             (None, Some(fastest)) => {
                 format!("out of reach; the nearest is {}, where {}", setting(fastest), rates(fastest))
             }
-            (None, None) => "nothing listed both fits in memory and has the GPUs and links that it needs".into(),
+            (None, None) => "nothing listed fits in memory and has the GPUs, links and timings that it needs".into(),
         };
         let aim = target.map_or("For the most tokens a second".into(), |target| {
             format!("For {target} tokens a second for each user")
@@ -100,8 +95,8 @@ fn most_that_meet(
     target: Option<f64>,
     at: impl Fn(u32) -> ServingPoint,
 ) -> Option<ServingPoint> {
-    let mut low = known.iter().rfind(|own| own.meets(target)).map_or(0, |own| own.requests);
-    let mut high = known.iter().map(|own| own.requests).find(|&requests| requests > low);
+    let mut low = known.iter().rfind(|point| point.meets(target)).map_or(0, |point| point.requests);
+    let mut high = known.iter().map(|point| point.requests).find(|&requests| requests > low);
     let mut best = None;
     while high.map_or(low < MOST_SEARCHED, |high| high - low > (low / 50).max(1)) {
         let point = at(high.map_or(2 * low, |high| low.midpoint(high)));

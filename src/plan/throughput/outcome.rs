@@ -22,6 +22,7 @@ pub struct ServingPoint {
     /// Whether the experts and the requests' KV cache are within the budget, where that is known.
     pub fits: Option<bool>,
     pub reachable: bool,
+    pub supported: bool,
 }
 
 /// The point with the most tokens a second for a GPU, of those that are possible and meet the target.
@@ -65,7 +66,7 @@ pub struct ObservedStep {
 
 impl ServingPoint {
     pub fn is_possible(&self) -> bool {
-        self.reachable && self.fits != Some(false)
+        self.reachable && self.supported && self.fits != Some(false)
     }
 
     pub fn meets(&self, target_tps: Option<f64>) -> bool {
@@ -105,6 +106,6 @@ impl StepModel {
 
     /// The fit's largest error on the observed steps, as a share.
     pub fn largest_residual(&self) -> Option<f64> {
-        self.observed.iter().map(|own| (own.fitted_user_tps / own.user_tps - 1.0).abs()).reduce(f64::max)
+        self.observed.iter().map(|step| (step.fitted_user_tps / step.user_tps - 1.0).abs()).reduce(f64::max)
     }
 }

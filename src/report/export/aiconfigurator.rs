@@ -139,8 +139,11 @@ pub fn system(result: &BenchResult, curve: &KernelCurve, notes: &mut Vec<String>
 }
 
 fn unlisted(sheet: &Datasheet) -> System {
-    let name =
-        sheet.name.to_lowercase().trim_start_matches("nvidia ").replace(|own: char| !own.is_ascii_alphanumeric(), "_");
+    let name = sheet
+        .name
+        .to_lowercase()
+        .trim_start_matches("nvidia ")
+        .replace(|character: char| !character.is_ascii_alphanumeric(), "_");
     let (int8_tflops, memory_bytes) = (sheet.fp8_tflops.unwrap_or(sheet.bf16_tflops * 2.0).0, sheet.memory().0);
     let usual = Usual {
         power_w: 700.0,

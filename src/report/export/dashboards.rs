@@ -1,16 +1,16 @@
 //! The figures that `rstar compare` judges, for dashboards that plot them over commits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::encode::{ExportError, json};
 use crate::compare::metric::{Metric, MetricKind, Track, tracks};
 use crate::fit::interval::repeatability;
-use crate::plan::profile::Wanted;
 use crate::record::result::Origin;
 use crate::report::wording::{only_if, reasons};
 use crate::result::BenchResult;
+use crate::result::curve::KernelCurve;
 use crate::spec::units::rounded;
 
 /// A figure, and its 95% interval over rounds.
@@ -37,9 +37,9 @@ struct GithubEntry {
 }
 
 /// Bigger must be better throughout. Times become steps a second, and r* and the fixed costs are left out.
-pub fn github_benchmark(result: &BenchResult, wanted: Wanted) -> Result<String, ExportError> {
+pub fn github_benchmark(result: &BenchResult, curves: &[&KernelCurve]) -> Result<String, ExportError> {
     let mut entries = Vec::new();
-    for Benchmark { name, figures, .. } in benchmarks(result, wanted)? {
+    for Benchmark { name, figures, .. } in benchmarks(result, curves)? {
         for (metric, own) in figures.into_iter().filter(|(metric, _)| metric.kind != MetricKind::FixedCost) {
             let all = [own.value, own.lower_value, own.upper_value];
             let (unit, [value, one_end, other_end]) =
@@ -51,18 +51,19 @@ pub fn github_benchmark(result: &BenchResult, wanted: Wanted) -> Result<String, 
     json(&entries)
 }
 
-pub fn bencher(result: &BenchResult, wanted: Wanted) -> Result<String, ExportError> {
+pub fn bencher(result: &BenchResult, curves: &[&KernelCurve]) -> Result<String, ExportError> {
     let entry = |Benchmark { name, r_star, figures }| {
         let figures = figures.into_iter().map(|(metric, value): (Metric, _)| (metric.key.replace('_', "-"), value));
         (name, figures.chain(r_star.map(|value| ("r-star".into(), value))).collect::<BTreeMap<_, _>>())
     };
-    json(&benchmarks(result, wanted)?.into_iter().map(entry).collect::<BTreeMap<_, _>>())
+    json(&benchmarks(result, curves)?.into_iter().map(entry).collect::<BTreeMap<_, _>>())
 }
 
 /// Leaves out refused curves, whose timings may be wrong.
-fn benchmarks(result: &BenchResult, wanted: Wanted) -> Result<Vec<Benchmark>, ExportError> {
-    let is_wanted =
-        |track: &&Track| track.curve.is_none_or(|own| wanted.matches(&own.fit) && own.fit.r_star().is_some());
+fn benchmarks(result: &BenchResult, curves: &[&KernelCurve]) -> Result<Vec<Benchmark>, ExportError> {
+    let fitted =
+        BTreeSet::from_iter(curves.iter().filter(|curve| curve.fit.knee().is_some()).map(|curve| curve.position));
+    let is_wanted = |track: &&Track| track.curve.is_none_or(|curve| fitted.contains(&curve.position));
     let all: Vec<_> = tracks(result).iter().filter(is_wanted).map(|track| benchmark(track, result.origin)).collect();
     if all.is_empty() { Err(ExportError::Refused(reasons(&result.fits()))) } else { Ok(all) }
 }

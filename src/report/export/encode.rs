@@ -6,6 +6,8 @@ use crate::spec::limits::LARGEST_EXPORT;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
+    #[error(transparent)]
+    Input(#[from] crate::spec::input::InputError),
     /// The result is of a kind that this format cannot hold.
     #[error("{0}")]
     Unsuitable(&'static str),

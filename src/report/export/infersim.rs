@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::encode::{ExportError, csv};
-use crate::record::fit::Reason;
+use crate::record::fit::Doubt;
 use crate::report::wording::list;
 use crate::result::curve::{KernelCurve, TimedPoint};
 use crate::spec::model::Gemm;
@@ -40,9 +40,7 @@ pub fn table(curve: &KernelCurve, notes: &mut Vec<String>) -> Result<String, Exp
         "InferSim needs MFU, and this GPU has no datasheet; run again with --catalogue",
     ))?;
     // Raw times are useful without an r*, unless the fit was refused because they are wrong.
-    let is_wrong =
-        |reason: &Reason| reason.spoils_timings() || matches!(reason, Reason::WeightsFitL2 | Reason::FasterThanPeak);
-    if fit.reasons().iter().any(is_wrong) {
+    if fit.has_doubt(Doubt::Disturbed) || fit.has_doubt(Doubt::TooFast) {
         return Err(ExportError::Refused(list(fit.reasons())));
     }
     let row = |point: &TimedPoint| {

@@ -4,7 +4,6 @@ use serde::Serialize;
 
 use super::encode::{ExportError, csv};
 use crate::fit::curve::Timing;
-use crate::plan::profile::Wanted;
 use crate::record::fit::TimingScope;
 use crate::record::point::TileChoice;
 use crate::record::result::Origin;
@@ -28,12 +27,12 @@ struct PointRow {
     regime: Option<Regime>,
     tiles: Option<TileChoice>,
     routing: String,
-    hidden: u32,
-    intermediate: u32,
-    matrices: u32,
-    layer_experts: u32,
-    top_k: u32,
-    ep: f64,
+    hidden: Option<u32>,
+    intermediate: Option<u32>,
+    matrices: Option<u32>,
+    layer_experts: Option<u32>,
+    top_k: Option<u32>,
+    ep: Option<f64>,
     experts: f64,
     rows_per_expert: f64,
     time_us: Micros,
@@ -43,15 +42,17 @@ struct PointRow {
     tflops: Option<Tflops>,
 }
 
-pub fn table(result: &BenchResult, wanted: Wanted) -> Result<String, ExportError> {
+pub fn table(result: &BenchResult, mut curves: Vec<&KernelCurve>) -> Result<String, ExportError> {
     if let Some(reason) = result.disturbance() {
         return Err(ExportError::Refused(reason.to_string()));
     }
     if result.curves.is_empty() {
         return Err(ExportError::Unsuitable("it has link timings only, and this format needs GEMM timings"));
     }
-    let curves = result.kernel_curves().into_iter().filter(|curve| wanted.matches(&curve.fit));
-    let mut points = Vec::from_iter(curves.flat_map(|curve| curve.points.iter().map(move |point| (curve, point))));
+    curves.retain(|curve| !curve.is_envelope);
+    curves.sort_by_key(|curve| curve.position);
+    let mut points =
+        Vec::from_iter(curves.into_iter().flat_map(|curve| curve.points.iter().map(move |point| (curve, point))));
     points.sort_by_key(|(_, point)| point.routing != Routing::Even);
     csv(points.into_iter().map(row))
 }
@@ -59,7 +60,8 @@ pub fn table(result: &BenchResult, wanted: Wanted) -> Result<String, ExportError
 fn row((curve, point): (&KernelCurve, &TimedPoint)) -> PointRow {
     let (KernelCurve { fit, model, source, .. }, Timing { rows, experts, time, .. }) = (curve, point.timing);
     // Under one row per expert some experts are idle, so the weights that were read are not known.
-    let rates = (rows >= 1.0).then(|| curve.rates(&point.timing));
+    let rates = (rows >= 1.0 && curve.has_size()).then(|| curve.rates(&point.timing));
+    let known = |size: u32| (!model.is_unknown()).then_some(size);
     PointRow {
         origin: curve.origin,
         device: cell(source.device.as_deref().unwrap_or_default()),
@@ -70,12 +72,12 @@ fn row((curve, point): (&KernelCurve, &TimedPoint)) -> PointRow {
         regime: fit.series.map(|series| series.regime),
         tiles: fit.series.map(|series| series.tiles),
         routing: point.routing.to_string(),
-        hidden: model.hidden,
-        intermediate: model.intermediate,
-        matrices: model.matrices,
-        layer_experts: model.experts,
-        top_k: model.top_k,
-        ep: curve.ep_for(experts),
+        hidden: known(model.hidden),
+        intermediate: known(model.intermediate),
+        matrices: known(model.matrices),
+        layer_experts: known(model.experts),
+        top_k: known(model.top_k),
+        ep: (!model.is_unknown()).then(|| curve.ep_for(experts)),
         experts,
         rows_per_expert: rows,
         time_us: time,

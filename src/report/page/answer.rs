@@ -1,30 +1,28 @@
 //! The first screen: r* against the formula, why they differ, and which EP to take.
 
+use super::input::ReportInput;
 use super::names;
 use super::options::{INDEX, METHOD, Neighbours, footer, page_in};
 use super::planning::Planning;
-use super::threshold::Threshold;
-use super::topic::Topic;
+use super::threshold::{cause_of_bound, figure};
 use crate::plan::advice::phase_name;
 use crate::plan::basis::Basis;
 use crate::plan::outcome::Advice;
+use crate::record::caveat::Caveat;
 use crate::record::result::Origin;
 use crate::report::document::{Block, Document, KeyFigure};
 use crate::report::href::Href;
 use crate::report::parts::machine;
 use crate::report::parts::quality::doubts;
 use crate::report::parts::threshold::why_it_differs;
-use crate::report::wording::{self, PARTIAL, capital, cell, only_if, range};
+use crate::report::wording::{self, capital, cell, only_if, range};
 use crate::result::BenchResult;
 use crate::result::curve::KernelCurve;
 use crate::spec::precision::Precision;
 use crate::spec::units::rounded;
 
-const SHARDS: &str = "Only tensor-parallel shards of these experts were timed, and no EP size. A shard counts as a \
-                      fraction of an expert, but runs narrower GEMMs, so take every figure here as rough.";
-
-pub fn first_screen(topic: &Topic, neighbours: &Neighbours) -> Document {
-    let Topic { result, headline, ref planning, .. } = *topic;
+pub fn first_screen(input: &ReportInput, neighbours: &Neighbours) -> Document {
+    let ReportInput { result, headline, ref planning, .. } = *input;
     let mut page = Document {
         title: title(result, headline),
         links: links(neighbours),
@@ -36,27 +34,23 @@ pub fn first_screen(topic: &Topic, neighbours: &Neighbours) -> Document {
         footer: footer(),
         ..Document::default()
     };
-    let timed = headline.and_then(|curve| names::model(result, curve));
-    let advice = || planning.iter().flat_map(|own| own.plan.advice.iter().rev().map(move |advice| (own, advice)));
+    let timed = headline.and_then(|curve| names::model(curve));
+    let advice =
+        || planning.iter().flat_map(|planned| planned.plan.advice.iter().rev().map(move |advice| (planned, advice)));
     page.key_figures.extend(headline.map(thresholds).unwrap_or_default());
     page.key_figures.extend(advice().map(|(planning, advice)| pick(planning, advice, timed)));
 
     let mut blocks: Vec<_> = troubles(result).into_iter().map(Block::Warning).collect();
-    blocks.push(Block::Warning(only_if(topic.has_only_shards(), SHARDS)));
+    blocks.push(Block::Warning(only_if(input.has_only_shards(), Caveat::only_shards().text)));
     if let Some(headline) = headline {
-        blocks.push(Block::Warning(Vec::from_iter(doubts(headline).filter(|own| !is_stray(own))).join(" ")));
-        blocks.push(Block::Lead("The bound.".into(), Threshold::of(headline).cause()));
+        blocks.push(Block::Warning(Vec::from_iter(doubts(headline)).join(" ")));
+        blocks.push(Block::Lead("The bound.".into(), cell(cause_of_bound(headline))));
         blocks.push(Block::Lead("Why they differ.".into(), why_it_differs(&headline.fit)));
         blocks.push(Block::Lead("Which EP.".into(), planning.as_ref().map_or_else(Clone::clone, Planning::basis)));
     }
     blocks.extend(advice().map(|(_, advice)| Block::Text(advice.reason.clone())));
     page.add("", blocks);
     page
-}
-
-/// Whether a doubt names a single point. Those are listed with the curve.
-pub fn is_stray(doubt: &str) -> bool {
-    ["Set aside:", "Far from the curve:"].iter().any(|start| doubt.starts_with(start))
 }
 
 fn links(Neighbours { to_data, data, to_index, .. }: &Neighbours) -> Vec<(String, Href)> {
@@ -76,14 +70,14 @@ fn title(result: &BenchResult, headline: Option<&KernelCurve>) -> String {
             None => "No r*: nothing could be fitted".into(),
         };
     };
-    let answer = match Threshold::of(curve) {
-        Threshold::Knee(r_star) if curve.fit.is_apparent() => format!("An apparent knee at {} rows", rounded(r_star)),
-        Threshold::Knee(r_star) => format!("r* = {} rows per expert", rounded(r_star)),
-        Threshold::Nothing => "No r*".into(),
-        bound => format!("r* {} rows per expert", bound.figure()),
+    let answer = match (curve.fit.r_star(), cause_of_bound(curve)) {
+        (Some(r_star), _) if curve.fit.is_apparent() => format!("An apparent knee at {} rows", rounded(r_star)),
+        (Some(r_star), _) => format!("r* = {} rows per expert", rounded(r_star)),
+        (None, Some(_)) => format!("r* {} rows per expert", figure(curve)),
+        (None, None) => "No r*".into(),
     };
     let stack = cell(names::stack(curve).map(|stack| format!(", with {stack}")));
-    format!("{answer} for {}{stack}", names::setting(result, curve))
+    format!("{answer} for {}{stack}", names::setting(curve))
 }
 
 fn facts(curve: &KernelCurve) -> Vec<(&'static str, String)> {
@@ -100,10 +94,10 @@ fn facts(curve: &KernelCurve) -> Vec<(&'static str, String)> {
 }
 
 fn thresholds(curve: &KernelCurve) -> Vec<KeyFigure> {
-    let (fit, threshold) = (&curve.fit, Threshold::of(curve));
-    let note = match (fit.knee(), threshold) {
+    let fit = &curve.fit;
+    let note = match (fit.knee(), cause_of_bound(curve)) {
         (Some(knee), _) => format!("interval {}", range(knee.interval)),
-        (None, Threshold::Nothing) => "refused: the data cannot support a figure".into(),
+        (None, None) => "refused: the data cannot support a figure".into(),
         (None, _) => "a bound: the fit is refused".into(),
     };
     let source = if curve.datasheet.is_some() { "from the datasheet" } else { "from measured ceilings" };
@@ -112,7 +106,7 @@ fn thresholds(curve: &KernelCurve) -> Vec<KeyFigure> {
         value: rounded(r_star),
         note: source.into(),
     });
-    [KeyFigure { name: format!("r*, {}", curve.origin), value: threshold.figure(), note }]
+    [KeyFigure { name: format!("r*, {}", curve.origin), value: figure(curve), note }]
         .into_iter()
         .chain(formula)
         .collect()
@@ -139,7 +133,7 @@ fn pick(planning: &Planning, advice: &Advice, timed: Option<&str>) -> KeyFigure 
 /// What went wrong in a run. The rest of a long list is with the run's other notes.
 fn troubles(result: &BenchResult) -> Vec<String> {
     const MOST: usize = 3;
-    let (own, mut troubles) = (&result.provenance, vec![only_if(result.provenance.is_partial, PARTIAL)]);
+    let (own, mut troubles) = (&result.provenance, vec![only_if(result.is_partial(), Caveat::partial().text)]);
     troubles.extend(machine::failures(own).take(MOST));
     let more = own.failures.len().saturating_sub(MOST);
     troubles.push(only_if(more > 0, format!("{more} more failures are listed at the end.")));

@@ -1,14 +1,14 @@
 //! The headline curve: its points, its fit, and how well the two agree.
 
-use super::answer::is_stray;
-use super::threshold::Threshold;
-use super::topic::Topic;
+use super::input::ReportInput;
+use super::threshold::{figure, lower_bound, upper_bound};
 use super::{names, points};
 use crate::fit::curve::Timing;
+use crate::record::fit::Doubt;
 use crate::report::chart::palette::MOST_SERIES;
 use crate::report::chart::{Axis, Chart, Colour, Form, Scale, left_out, sampled, thinned};
 use crate::report::document::Block;
-use crate::report::parts::quality::{doubts, quality};
+use crate::report::parts::quality::{outliers, quality};
 use crate::report::parts::threshold::beside_formula;
 use crate::report::wording::only_if;
 use crate::result::curve::KernelCurve;
@@ -24,15 +24,15 @@ pub fn rows_axis() -> Axis {
     Axis::new("Rows per expert", Scale::Doubling)
 }
 
-pub fn blocks(topic: &Topic, curve: &KernelCurve) -> Vec<Block> {
-    let ceilings = topic.result.extras.ceilings;
+pub fn blocks(input: &ReportInput, curve: &KernelCurve) -> Vec<Block> {
+    let ceilings = input.result.extras.ceilings;
     let groups = thinned(curve.by_experts().collect(), MOST_SERIES);
-    let curves = Curves { curve, groups, has_eps: !topic.has_only_shards() };
+    let curves = Curves { curve, groups, has_eps: !curve.only_shards && !curve.model.is_unknown() };
     let mut charts = vec![curves.time()];
-    if !topic.options.is_compact {
+    if !input.options.is_compact {
         // As in the text, a CPU's bandwidth is in GB/s.
         let (unit, scale) = if curve.fit.precision == Precision::F32 { ("GB/s", 1e3) } else { ("TB/s", 1.0) };
-        let (read, matrix) = (ceilings.read_tbps.map(|own| scale * own.0), ceilings.matrix_tflops.map(|own| own.0));
+        let (read, matrix) = (ceilings.read_tbps.map(|rate| scale * rate.0), ceilings.matrix_tflops.map(|rate| rate.0));
         charts.extend([
             curves.collapsed(),
             curves.rate("bandwidth", "Weight bandwidth", unit, |rates| scale * rates.tbps.0, read),
@@ -42,11 +42,11 @@ pub fn blocks(topic: &Topic, curve: &KernelCurve) -> Vec<Block> {
     charts.push(curves.residuals());
     let unshown = "The table's rows are not what they claim to be, so none is drawn. The data has them.";
     vec![
-        beside_formula(topic.result, curve, Threshold::of(curve).figure()).into(),
-        Block::Text(only_if(curve.fit.reasons().iter().any(|reason| reason.discredits_rows()), unshown)),
-        Block::figures(charts.into_iter().flatten(), &names::subtitle(topic.result, curve)),
+        beside_formula(input.result, curve, figure(curve)).into(),
+        Block::Text(only_if(curve.fit.has_doubt(Doubt::Mislabelled), unshown)),
+        Block::figures(charts.into_iter().flatten(), &names::subtitle(curve)),
         quality(curve, ceilings).into(),
-        Block::List(doubts(curve).filter(|doubt| is_stray(doubt)).collect()),
+        Block::List(outliers(curve).collect()),
         points::table(curve, |experts| curves.label(experts)),
     ]
 }
@@ -55,7 +55,7 @@ struct Curves<'a> {
     curve: &'a KernelCurve,
     /// The timings of each expert count that is shown.
     groups: Vec<&'a [Timing]>,
-    /// False for tensor-parallel shards.
+    /// False for tensor-parallel shards, and for an unknown shape.
     has_eps: bool,
 }
 
@@ -100,7 +100,8 @@ impl Curves<'_> {
         let fit = &self.curve.fit;
         let thresholds = [
             (fit.r_star(), Colour::Ink, "r*"),
-            (Threshold::of(self.curve).lower_bound(), Colour::Ink, "r* ≥"),
+            (lower_bound(self.curve), Colour::Ink, "r* ≥"),
+            (upper_bound(self.curve), Colour::Ink, "r* ≤"),
             (fit.r_star_formula, Colour::Peak, "formula"),
         ];
         for (r_star, colour, name) in thresholds {
@@ -115,7 +116,7 @@ impl Curves<'_> {
             let at = |rows| (rows, peak.roofline(fit.precision, experts * parameters, rows).0);
             [low, peak.threshold(fit.precision).max(low).min(high), high].map(at).to_vec()
         };
-        Form::Dashes(fit.peak.map(corners).unwrap_or_default())
+        Form::Dashes(fit.peak.filter(|_| self.curve.has_size()).map(corners).unwrap_or_default())
     }
 
     fn time(&self) -> Option<Chart> {
@@ -168,10 +169,10 @@ impl Curves<'_> {
         part: impl Fn(Rates) -> f64,
         ceiling: Option<f64>,
     ) -> Option<Chart> {
-        let fit = &self.curve.fit;
+        let fit = self.curve.has_size().then_some(&self.curve.fit)?;
         let mut chart = self.start(name, &format!("{title} achieved"), Axis::new(unit, Scale::Linear));
         self.add_dots(&mut chart, |timing| part(self.curve.rates(timing)));
-        let fitted = fit.knee().map(|knee| part(knee.achieved));
+        let fitted = fit.rates().map(&part);
         let levels = [
             (fitted, Colour::Ink, "fit"),
             (ceiling, Colour::Muted, "probe"),

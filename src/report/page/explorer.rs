@@ -35,7 +35,7 @@ pub fn data(planning: &Planning, is_compact: bool) -> Option<Value> {
         "choices": [
             { "name": "ep", "label": "EP", "options": eps, "start": start(&eps, decode.recommended_ep) },
             { "name": "tokens", "label": "Tokens per GPU", "options": tokens, "start": start(&tokens, Some(decode.tokens)) },
-            { "name": "network", "label": "Network", "options": networks.map(|own| own.name), "start": usize::from(planning.has_network()) },
+            { "name": "network", "label": "Network", "options": Vec::from_iter(networks.iter().map(|network| &network.name)), "start": usize::from(planning.has_network()) },
         ],
         "figures": { "parts": parts, "notes": notes, "cells": cells },
     }))
@@ -63,7 +63,7 @@ fn figures(plan: &Plan, row: &Row, notes: &mut Vec<String>) -> Value {
     };
     let note = format!(
         "{}r*. The slowest term is {slowest}. Source of the experts' time: {}.{}{}",
-        only_if(plan.profile.as_ref().is_none_or(|profile| profile.knee.is_none()), "the formula's "),
+        only_if(plan.profile.as_ref().is_none_or(|profile| profile.fit.knee().is_none()), "the formula's "),
         times.basis,
         cell(communication_source(plan, row).map(|source| format!(" {}.", capital(source)))),
         only_if(row.fits == Some(false), " The weights do not fit.")

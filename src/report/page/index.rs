@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::listing::soundness;
+use super::input::ReportInput;
 use super::names;
 use super::options::{METHOD, REPORT, footer, page_in};
 use super::planning::Planning;
-use super::threshold::{Threshold, glossary, remark};
-use super::topic::Topic;
+use super::threshold::{cause_of_bound, figure, glossary, lower_bound, remark, upper_bound};
 use crate::plan::basis::Basis;
 use crate::plan::outcome::Row;
+use crate::record::caveat::Caveat;
 use crate::record::fit::{Knee, TimingScope};
 use crate::record::result::Origin;
 use crate::report::chart::{Axis, Chart, Colour, Form, Scale, left_out};
 use crate::report::document::{Block, Document};
 use crate::report::table::{Table, TableOf};
-use crate::report::wording::{self, EMULATED, capital, cell, list, only_if, range, share, short_device};
+use crate::report::wording::{self, capital, cell, list, only_if, range, share, short_device};
 use crate::result::curve::KernelCurve;
 use crate::spec::units::{Micros, rounded};
 
@@ -28,7 +28,7 @@ const MOST_CHARTED: usize = 20;
 const ORIGINS: [Origin; 3] = [Origin::Imported, Origin::Emulated, Origin::Measured];
 const WHAT_IT_IS: &str = "r* is the number of rows per expert at which a mixture-of-experts layer stops waiting for its \
                           weights and starts waiting for arithmetic.";
-const HOW_TO_READ: &str = "≥ marks a lower bound, where the timings give no r*. The formula is r* at the datasheet's \
+const HOW_TO_READ: &str = "≥ and ≤ mark a bound, where the timings give no r*. The formula is r* at the datasheet's \
                            peaks. EP is the size to take for decode on the machine that the row names, and the layer's \
                            time is predicted there. Each row opens its report.";
 
@@ -36,7 +36,7 @@ const HOW_TO_READ: &str = "≥ marks a lower bound, where the timings give no r*
 pub struct IndexEntry<'a> {
     /// From the index's own.
     pub folder: String,
-    pub topic: Topic<'a>,
+    pub input: ReportInput<'a>,
 }
 
 /// A row of the first table, for `--json`.
@@ -49,8 +49,11 @@ pub struct IndexAnswer {
     precision: String,
     stack: Option<String>,
     kernel: String,
+    /// As the result names it.
+    fit_kernel: String,
     r_star: Option<f64>,
     r_star_lower_bound: Option<f64>,
+    r_star_upper_bound: Option<f64>,
     r_star_formula: Option<f64>,
     decode_ep: Option<u32>,
     decode_layer_us: Option<Micros>,
@@ -59,9 +62,10 @@ pub struct IndexAnswer {
 /// `note` says what the reports leave out, if anything.
 pub fn index(entries: &[IndexEntry], note: String) -> Document {
     let (answers, all) = (answering(entries), Vec::from_iter(entries));
-    let origins =
-        Vec::from_iter(ORIGINS.into_iter().filter(|&own| all.iter().any(|entry| entry.topic.result.origin == own)));
-    let credits = BTreeSet::from_iter(all.iter().filter_map(|entry| entry.topic.result.provenance.credit.as_deref()));
+    let origins = Vec::from_iter(
+        ORIGINS.into_iter().filter(|&origin| all.iter().any(|entry| entry.input.result.origin == origin)),
+    );
+    let credits = BTreeSet::from_iter(all.iter().filter_map(|entry| entry.input.result.provenance.credit.as_deref()));
     let stamp = match origins[..] {
         [only] => format!("{}.", capital(only.to_string())),
         _ => format!("Each row says where its timings come from: {}.", list(&origins)),
@@ -69,14 +73,14 @@ pub fn index(entries: &[IndexEntry], note: String) -> Document {
     let links = vec![("Method".into(), page_in("", METHOD))];
     let mut page = Document { title: "r* by model and GPU".into(), links, footer: footer(), ..Document::default() };
     let has_others = answers.len() < all.len();
-    let choice = " Where several kernels were timed, the row is one with an r*, or else with a bound, and of those the \
-                  fastest in decode. The last table has them all.";
+    let choice = " Where several kernels were timed, the row is the one that rstar plan takes: one with an r*, or else \
+                  with a bound, and of those the fastest in decode. The last table has them all.";
     page.add(
         "",
         [
             Block::Text(WHAT_IT_IS.into()),
             Block::Lead(stamp, Vec::from_iter(credits).join(" ")),
-            Block::Warning(only_if(origins.contains(&Origin::Emulated), EMULATED)),
+            Block::Warning(only_if(origins.contains(&Origin::Emulated), Caveat::emulated().text)),
             table(&answers, has_others),
             Block::Text(format!("{HOW_TO_READ}{}", only_if(has_others, choice))),
         ],
@@ -84,14 +88,19 @@ pub fn index(entries: &[IndexEntry], note: String) -> Document {
     page.add("Beside the formula", [Block::figures(charts(&answers), "")]);
     page.add("The most that each GPU's kernels reach", best_cases(entries));
     page.add("Every kernel", has_others.then(|| table(&all, false)));
-    page.add("Remarks", [Block::Text(note), glossary(all.iter().filter_map(|entry| entry.topic.headline))]);
+    page.add("Remarks", [Block::Text(note), glossary(all.iter().filter_map(|entry| entry.input.headline))]);
     page
 }
 
 pub fn answers(entries: &[IndexEntry]) -> Vec<IndexAnswer> {
-    let answer = |entry: &IndexEntry| {
-        let curve = entry.topic.headline?;
-        Some(IndexAnswer {
+    answering(entries).into_iter().filter_map(IndexAnswer::of).collect()
+}
+
+impl IndexAnswer {
+    /// `None` for a result without curves.
+    pub fn of(entry: &IndexEntry) -> Option<Self> {
+        let curve = entry.input.headline?;
+        Some(Self {
             report: format!("{}/{REPORT}.html", entry.folder),
             origin: curve.origin,
             model: entry.model(),
@@ -99,52 +108,57 @@ pub fn answers(entries: &[IndexEntry]) -> Vec<IndexAnswer> {
             precision: wording::precision(curve),
             stack: names::stack(curve),
             kernel: names::kernel(curve),
+            fit_kernel: curve.fit.kernel.clone(),
             r_star: curve.fit.r_star(),
-            r_star_lower_bound: Threshold::of(curve).lower_bound(),
+            r_star_lower_bound: lower_bound(curve),
+            r_star_upper_bound: upper_bound(curve),
             r_star_formula: curve.fit.r_star_formula,
             decode_ep: entry.decode().map(|row| row.ep),
             decode_layer_us: entry.decode_time(),
         })
-    };
-    answering(entries).into_iter().filter_map(answer).collect()
+    }
 }
 
 impl IndexEntry<'_> {
+    /// Whether it is of the curve that its result is planned from. The others lie in folders within that one's.
+    fn is_main(&self) -> bool {
+        !self.folder.contains('/')
+    }
+
     fn real_model(&self) -> Option<&str> {
-        names::model(self.topic.result, self.topic.headline?)
+        names::model(self.input.headline?)
     }
 
     fn model(&self) -> String {
         let shape = || {
-            self.topic.headline.map_or("links only".into(), |curve| format!("{} experts", curve.model.expert_size()))
+            self.input.headline.map_or("links only".into(), |curve| format!("{} experts", curve.model.expert_size()))
         };
         self.real_model().map_or_else(shape, Into::into)
     }
 
     fn device(&self) -> &str {
-        let of_links = || self.topic.result.links.first().map(|link| link.source.device_name());
-        short_device(self.topic.headline.map(KernelCurve::device).or_else(of_links).unwrap_or_default())
+        let of_links = || self.input.result.links.first().map(|link| link.source.device_name());
+        short_device(self.input.headline.map(KernelCurve::device).or_else(of_links).unwrap_or_default())
     }
 
     fn of(&self, figure: impl Fn(&KernelCurve) -> String) -> String {
-        cell(self.topic.headline.map(figure))
+        cell(self.input.headline.map(figure))
     }
 
     fn knee(&self) -> Option<&Knee> {
-        self.topic.headline?.fit.knee()
+        self.input.headline?.fit.knee()
     }
 
     fn planning(&self) -> Option<&Planning> {
-        self.topic.planning.as_ref().ok()
+        self.input.planning.as_ref().ok()
     }
 
     fn decode(&self) -> Option<&Row> {
         self.planning()?.decode()
     }
 
-    /// A time from the peaks cannot stand beside those from timings.
     fn decode_time(&self) -> Option<Micros> {
-        self.planning()?.plan.profile.as_ref().and(self.decode()).map(|row| row.times.layer_us)
+        self.decode().map(|row| row.times.layer_us)
     }
 
     /// `is_brief` leaves out why a fit was refused.
@@ -152,11 +166,10 @@ impl IndexEntry<'_> {
         let plan = self.planning().map(|planning| &planning.plan);
         let other_model = plan.filter(|plan| Some(plan.model.name.as_str()) != self.real_model());
         let remarks = [
-            only_if(self.topic.result.provenance.is_partial, "unfinished run"),
-            only_if(self.topic.has_only_shards(), "tensor-parallel shards only"),
+            only_if(self.input.result.is_partial(), "unfinished run"),
+            only_if(self.input.has_only_shards(), "tensor-parallel shards only"),
             only_if(!is_brief || self.knee().is_some(), self.of(remark)),
             cell(other_model.map(|plan| format!("EP for {}", plan.model.name))),
-            only_if(plan.is_some_and(|plan| plan.profile.is_none()), "EP from the datasheet"),
             only_if(self.decode().is_some_and(|row| row.times.basis == Basis::Extrapolated), "time extrapolated"),
         ];
         list(remarks.into_iter().filter(|remark| !remark.is_empty()))
@@ -169,13 +182,13 @@ fn answering<'a>(entries: &'a [IndexEntry]) -> Vec<&'a IndexEntry<'a>> {
     let is_best_case = |entry: &IndexEntry| has_models && share_of_peak(entry).is_some();
     let rank = |entry: &IndexEntry| {
         let time = entry.decode_time().map_or(u64::MAX, |time| time.0.to_bits());
-        let leaves_work_out = entry.topic.headline.is_some_and(|curve| curve.fit.scope == TimingScope::Dispatched);
-        (entry.topic.result.provenance.is_partial, entry.topic.headline.map(soundness), leaves_work_out, time)
+        let leaves_work_out = entry.input.headline.is_some_and(|curve| curve.fit.scope == TimingScope::Dispatched);
+        (entry.input.result.is_partial(), entry.input.headline.map(KernelCurve::soundness), leaves_work_out, time)
     };
     let setting = |entry: &IndexEntry| {
-        format!("{} {} {} {}", entry.model(), entry.device(), entry.of(wording::precision), entry.topic.result.origin)
+        format!("{} {} {} {}", entry.model(), entry.device(), entry.of(wording::precision), entry.input.result.origin)
     };
-    first_by(entries.iter().filter(|entry| !is_best_case(entry)), setting, rank)
+    first_by(entries.iter().filter(|entry| entry.is_main() && !is_best_case(entry)), setting, rank)
 }
 
 /// Of each `group`, in the order in which they come, the entry of the lowest `rank`.
@@ -202,8 +215,12 @@ fn grouped<'a>(
 
 /// How near to the arithmetic peak a table's shape comes that is of no named model.
 fn share_of_peak(entry: &IndexEntry) -> Option<f64> {
-    let peak =
-        entry.topic.headline?.fit.peak.filter(|_| entry.topic.result.is_survey && entry.real_model().is_none())?;
+    let peak = entry
+        .input
+        .headline?
+        .fit
+        .peak
+        .filter(|_| entry.input.result.origin == Origin::Imported && entry.real_model().is_none())?;
     Some(entry.knee()?.details.best_tflops / peak.tflops)
 }
 
@@ -213,19 +230,19 @@ fn linked<'a>(entries: &[&'a IndexEntry<'a>]) -> TableOf<&'a IndexEntry<'a>> {
 
 /// A phone shows the first columns, so those hold the answer.
 fn table(entries: &[&IndexEntry], is_brief: bool) -> Block {
-    let origins = BTreeSet::from_iter(entries.iter().map(|entry| entry.topic.result.origin.to_string()));
-    let has_credit = entries.iter().any(|entry| entry.topic.result.provenance.credit.is_some());
+    let origins = BTreeSet::from_iter(entries.iter().map(|entry| entry.input.result.origin.to_string()));
+    let has_credit = entries.iter().any(|entry| entry.input.result.provenance.credit.is_some());
     let rows = linked(entries)
         .text("Model", IndexEntry::model)
         .column("GPU", IndexEntry::device)
-        .figure("r*", |entry| entry.of(|curve| Threshold::of(curve).figure()))
+        .figure("r*", |entry| entry.of(figure))
         .figure("Formula", |entry| entry.of(|curve| cell(curve.fit.r_star_formula.map(rounded))))
         .figure("EP", |entry| cell(entry.decode().map(|row| row.ep)))
         .figure("Layer µs", |entry| cell(entry.decode_time().map(|time| rounded(time.0))))
         .column("Precision", |entry| entry.of(wording::precision))
-        .column("Stack", |entry| cell(entry.topic.headline.and_then(names::stack)))
+        .column("Stack", |entry| cell(entry.input.headline.and_then(names::stack)))
         .column("Kernel", |entry| entry.of(names::kernel))
-        .column("Origin", |entry| only_if(origins.len() > 1 || !has_credit, entry.topic.result.origin))
+        .column("Origin", |entry| only_if(origins.len() > 1 || !has_credit, entry.input.result.origin))
         .text("Machine", |entry| cell(entry.planning().map(Planning::machine_in_short)))
         .column("Remark", |entry| entry.remark(is_brief));
     let first_choice = entries.first().filter(|_| is_brief && entries.len() > MOST_AT_FIRST).map(|entry| entry.model());
@@ -256,22 +273,23 @@ fn best_cases(entries: &[IndexEntry]) -> Vec<Block> {
 
 /// One for each model that several rows give a figure for.
 fn charts(answers: &[&IndexEntry]) -> Vec<Chart> {
-    let has_figure =
-        |entry: &&IndexEntry| entry.topic.headline.is_some_and(|own| !matches!(Threshold::of(own), Threshold::Nothing));
+    let has_figure = |entry: &&IndexEntry| {
+        entry.input.headline.is_some_and(|curve| curve.fit.knee().is_some() || cause_of_bound(curve).is_some())
+    };
     let mut models = grouped(answers.iter().copied().filter(has_figure), |entry| entry.model());
     if models.iter().any(|rows| rows.len() > 1) {
         models.retain(|rows| rows.len() > 1);
     }
     let ends = |curve: &KernelCurve| {
         let interval = curve.fit.knee().into_iter().flat_map(|knee| [knee.interval.0, knee.interval.1]);
-        Vec::from_iter(interval.chain(Threshold::of(curve).lower_bound()).chain(curve.fit.r_star_formula))
+        Vec::from_iter(interval.chain(lower_bound(curve)).chain(upper_bound(curve)).chain(curve.fit.r_star_formula))
     };
-    let all = Vec::from_iter(models.iter().flatten().filter_map(|entry| entry.topic.headline).flat_map(ends));
+    let all = Vec::from_iter(models.iter().flatten().filter_map(|entry| entry.input.headline).flat_map(ends));
     models.iter().take(MOST_CHARTS).enumerate().filter_map(|(number, rows)| chart(number, rows, &all)).collect()
 }
 
 fn chart(number: usize, entries: &[&IndexEntry], in_view: &[f64]) -> Option<Chart> {
-    let curves = Vec::from_iter(entries.iter().filter_map(|entry| entry.topic.headline).take(MOST_CHARTED));
+    let curves = Vec::from_iter(entries.iter().filter_map(|entry| entry.input.headline).take(MOST_CHARTED));
     let precisions = BTreeSet::from_iter(curves.iter().map(|curve| wording::precision(curve)));
     let origins = BTreeSet::from_iter(curves.iter().map(|curve| curve.origin.to_string()));
     let label = |curve: &&KernelCurve| {
@@ -292,9 +310,10 @@ fn chart(number: usize, entries: &[&IndexEntry], in_view: &[f64]) -> Option<Char
         chart.add(Form::Line(vec![(low, y), (high, y)]), Colour::Series(0), "");
     }
     let dots =
-        |figure: fn(&KernelCurve) -> Option<f64>| placed().filter_map(|(y, own)| Some((figure(own)?, y))).collect();
+        |figure: fn(&KernelCurve) -> Option<f64>| placed().filter_map(|(y, curve)| Some((figure(curve)?, y))).collect();
     chart.add(Form::Dots(dots(|curve| curve.fit.r_star())), Colour::Series(0), "r*, with its interval");
-    chart.add(Form::Dots(dots(|curve| Threshold::of(curve).lower_bound())), Colour::Series(1), "lower bound");
+    chart.add(Form::Dots(dots(lower_bound)), Colour::Series(1), "lower bound");
+    chart.add(Form::Dots(dots(upper_bound)), Colour::Series(2), "upper bound");
     chart.add(Form::Rings(dots(|curve| curve.fit.r_star_formula)), Colour::Peak, "formula");
     chart.captioned(left_out(curves.len(), entries.len(), "rows").trim())
 }

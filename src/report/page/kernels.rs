@@ -7,7 +7,7 @@ use statrs::statistics::Statistics;
 use super::curve::rows_axis;
 use super::names;
 use super::options::Neighbours;
-use super::threshold::{Threshold, glossary, remark};
+use super::threshold::{figure, glossary, remark};
 use crate::report::chart::palette::MOST_SERIES;
 use crate::report::chart::{Axis, Chart, Colour, Form, Scale, Xy, left_out, thinned};
 use crate::report::document::Block;
@@ -23,7 +23,7 @@ const MOST_LISTED: usize = 60;
 
 pub fn blocks(result: &BenchResult, headline: &KernelCurve, neighbours: &Neighbours) -> Vec<Block> {
     let curves = &result.curves;
-    let subtitle = format!("{}: {}", wording::capital(headline.origin), names::setting(result, headline));
+    let subtitle = format!("{}: {}", wording::capital(headline.origin), names::setting(headline));
     let mut blocks = vec![Block::figures(side_by_side(curves, headline), &subtitle)];
     if curves.len() > 1 {
         let rest =
@@ -44,7 +44,7 @@ fn side_by_side(curves: &[KernelCurve], headline: &KernelCurve) -> Option<Chart>
     };
     let others = curves.iter().filter(is_peer).filter(|&other| !other.is_envelope && !std::ptr::eq(other, headline));
     let lines: Vec<_> =
-        others.map(|other| (other, speeds(other, headline))).filter(|(_, own)| own.len() >= 2).collect();
+        others.map(|other| (other, speeds(other, headline))).filter(|(_, ratios)| ratios.len() >= 2).collect();
     let others = left_out(1 + lines.len().min(MOST_SERIES), curves.len(), "curves, and the table the others");
     let mut chart = Chart::new("kernels", "Kernels side by side", rows_axis(), Axis::new("Relative speed", Scale::Log));
     chart.add(Form::Level(1.0), Colour::Ink, names::stack_and_kernel(headline));
@@ -54,7 +54,7 @@ fn side_by_side(curves: &[KernelCurve], headline: &KernelCurve) -> Option<Chart>
         chart.add(Form::Dots(speeds), Colour::Series(index), "");
     }
     let routing = " The timings include routing the whole group's tokens, which a plan for an all-to-all takes off.";
-    let others = only_if(headline.took_all_tokens, routing) + &others;
+    let others = only_if(headline.includes_group_routing(), routing) + &others;
     chart.captioned(format!(
         "Above 1, a kernel is faster than this page's. Each dot is a geometric mean over the EP sizes that both were \
          timed at.{others}"
@@ -81,22 +81,22 @@ fn listed(curves: &[KernelCurve], neighbours: &Neighbours) -> Table {
         let varies = curves.iter().any(|curve| describe(curve) != describe(&curves[0]));
         move |(_, curve): (usize, &KernelCurve)| only_if(varies, describe(curve))
     };
-    let is_ambiguous = |own: &KernelCurve| {
-        let is_alike = |other: &&KernelCurve| names::stack_and_kernel(other) == names::stack_and_kernel(own);
-        curves.iter().take(MOST_LISTED).filter(is_alike).any(|other| other.fit.kernel != own.fit.kernel)
+    let is_ambiguous = |candidate: &KernelCurve| {
+        let is_alike = |other: &&KernelCurve| names::stack_and_kernel(other) == names::stack_and_kernel(candidate);
+        curves.iter().take(MOST_LISTED).filter(is_alike).any(|other| other.fit.kernel != candidate.fit.kernel)
     };
     Table::of(curves.iter().enumerate().take(MOST_LISTED))
         .linked(|(fit, _)| neighbours.others.iter().find(|other| other.0 == fit).map(|other| other.1.clone()))
         .column("Kernel", |(_, curve)| names::stack_and_kernel(curve))
-        .figure("r*", |(_, curve)| Threshold::of(curve).figure())
+        .figure("r*", |(_, curve)| figure(curve))
         .column("GPU", varying(|curve| curve.device().into()))
         .column("Precision", varying(wording::precision))
         .column("Shape", varying(wording::shape))
         .column("Scope", varying(|curve| curve.fit.scope.to_string()))
         .column("Interval", |(_, curve)| cell(curve.fit.knee().map(|knee| range(knee.interval))))
         .column("Formula", varying(|curve| cell(curve.fit.r_star_formula.map(rounded))))
-        .column("Bandwidth", |(_, curve)| cell(curve.fit.knee().map(|knee| knee.achieved.tbps)))
-        .column("Arithmetic", |(_, curve)| cell(curve.fit.knee().map(|knee| knee.achieved.tflops)))
+        .column("Bandwidth", |(_, curve)| cell(curve.fit.rates().map(|rates| rates.tbps)))
+        .column("Arithmetic", |(_, curve)| cell(curve.fit.rates().map(|rates| rates.tflops)))
         .column("Fixed cost", |(_, curve)| cell(curve.fit.fixed_cost()))
         .column("Remark", |(_, curve)| remark(curve))
         .column("As the table names it", |(_, curve)| only_if(is_ambiguous(curve), &curve.fit.kernel))

@@ -16,7 +16,7 @@ const MOST_TOKEN_COUNTS: usize = 6;
 
 pub fn blocks(result: &BenchResult) -> Vec<Block> {
     let setup = result.provenance.setup.as_ref();
-    let setting = cell(setup.map(|own| format!("{}, {}", short_device(&own.device.name), own.precision)));
+    let setting = cell(setup.map(|setup| format!("{}, {}", short_device(&setup.device.name), setup.precision)));
     let mut blocks = Vec::new();
     for (number, group) in (1..).zip(groups(result)) {
         let (case, all) = (&group.0[0].case, group.0.len());

@@ -1,59 +1,48 @@
 //! Which of a result's curves get a row in the index and a report of their own, and the folders of those.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::names;
-use super::options::PageOptions;
-use super::threshold::Threshold;
+use crate::record::result::Origin;
 use crate::report::wording::{cell, only_if, short_device};
 use crate::result::BenchResult;
+use crate::result::choice::Question;
 use crate::result::curve::KernelCurve;
+use crate::spec::input::InputError;
 
 /// A table can have hundreds of kernels.
 pub const MOST_REPORTS: usize = 24;
 
 /// Positions in the result's `fits`, of which the first is its main report. For a real model there is one for each
 /// serving stack, and otherwise one for each kernel and series.
-pub fn listed(result: &BenchResult, options: PageOptions) -> Vec<usize> {
-    let headline = options.headline(result);
-    let is_headline = |curve: &KernelCurve| headline.is_some_and(|own| std::ptr::eq(own, curve));
-    let is_wanted =
-        |curve: &KernelCurve| is_headline(curve) || (options.wanted.matches(&curve.fit) && !curve.is_envelope);
-    let mut curves = Vec::from_iter(result.curves.iter().enumerate().filter(|(_, curve)| is_wanted(curve)));
-    let is_by_stack = |curve: &KernelCurve| names::model(result, curve).is_some() && curve.source.version.is_some();
-    let has_knee = curves.iter().any(|(_, curve)| curve.fit.knee().is_some());
-    curves.retain(|(_, own)| own.fit.knee().is_some() || !has_knee || !result.is_survey || is_by_stack(own));
-    curves.sort_by_cached_key(|&(_, curve)| {
-        // A checkpoint in FP8 has block scales.
-        let is_not_its_own = is_by_stack(curve) && curve.dtype == "fp8";
-        let fastest = curve.fit.knee().filter(|_| result.is_survey).map(|knee| knee.details.best_tflops.0.to_bits());
-        let worth = result.is_survey.then(|| (soundness(curve), curve.low_plateau, Reverse(fastest)));
-        (is_not_its_own, !is_headline(curve), worth)
-    });
-    let mut seen = BTreeSet::new();
-    curves.retain(|&(_, own)| {
-        let kernel = (!is_by_stack(own)).then_some((&own.fit.kernel, &own.dtype));
-        seen.insert((own.device(), own.fit.precision, own.fit.scope, names::model(result, own), own.variant(), kernel))
-    });
-    curves.into_iter().map(|(fit, _)| fit).collect()
-}
-
-/// Lower for a curve that tells more of r*.
-pub fn soundness(curve: &KernelCurve) -> u8 {
-    match Threshold::of(curve) {
-        Threshold::Knee(_) if !curve.fit.is_apparent() => 0,
-        Threshold::AtLeast(_) | Threshold::AtMost(_) | Threshold::AtMostBySlope(_) | Threshold::AtLeastByPeak(..) => 1,
-        Threshold::Knee(_) => 2,
-        Threshold::Nothing => 3,
+pub fn listed(result: &BenchResult, question: Question) -> Result<Vec<usize>, InputError> {
+    let Some(headline) = question.curve_in(result)? else { return Ok(Vec::new()) };
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for curve in question.candidates(result)? {
+        let is_by_stack = names::model(curve).is_some() && curve.source.version.is_some();
+        let kernel = (!is_by_stack).then_some((&curve.fit.kernel, &curve.dtype));
+        let setting = (curve.device(), curve.fit.precision, curve.fit.scope, names::model(curve), curve.variant());
+        groups.entry((setting, kernel)).or_default().push(curve);
     }
+    let is_other = |group: &Vec<&KernelCurve>| !group.iter().any(|&curve| std::ptr::eq(curve, headline));
+    let others = groups.into_values().filter(is_other).filter_map(|group| question.best_of(result, group));
+    // Of a table's many bare shapes, only those with an r* are worth a page.
+    let is_worth_a_page = |curve: &&KernelCurve| {
+        let is_bare_shape = curve.origin == Origin::Imported && names::model(curve).is_none();
+        let adds_nothing = is_bare_shape && curve.fit.knee().is_none() && headline.fit.knee().is_some();
+        !curve.is_envelope && !adds_nothing
+    };
+    let mut others = Vec::from_iter(others.filter(is_worth_a_page));
+    others.sort_by_key(|curve| (curve.soundness(), curve.position));
+    let position = |wanted: &KernelCurve| result.curves.iter().position(|curve| std::ptr::eq(curve, wanted));
+    Ok([headline].into_iter().chain(others).filter_map(position).collect())
 }
 
 /// A name for a result's folder that says what is in it, and nothing about where it was kept.
 pub fn result_folder(result: &BenchResult, main: Option<&KernelCurve>) -> String {
     slug(&match (main, result.links.first()) {
         (Some(own), _) => {
-            let model = only_if(result.is_survey, cell(names::model(result, own)));
+            let model = only_if(result.origin == Origin::Imported, cell(names::model(own)));
             format!("{model} {} {} {}", short_device(own.device()), own.fit.precision, own.fit.scope)
         }
         (None, link) => format!("{} links", cell(link.map(|link| short_device(link.source.device_name())))),
@@ -66,6 +55,6 @@ pub fn curve_folder(curve: &KernelCurve) -> String {
 }
 
 fn slug(name: &str) -> String {
-    let words = name.split(|own: char| !own.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let words = name.split(|character: char| !character.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join("-").to_lowercase().chars().take(64).collect()
 }

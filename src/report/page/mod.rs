@@ -4,6 +4,7 @@ mod answer;
 mod curve;
 mod explorer;
 pub mod index;
+mod input;
 mod kernels;
 mod layers;
 mod links;
@@ -17,48 +18,47 @@ mod sensors;
 mod sources;
 mod step_charts;
 mod threshold;
-mod topic;
 
+pub use self::input::ReportInput;
 pub use self::method::method;
 pub use self::names::in_prose;
 use self::options::Neighbours;
 use self::planning::Planning;
-pub use self::topic::Topic;
 use super::document::{Block, Document};
 use crate::report::plan;
 
-pub fn report(topic: &Topic, neighbours: &Neighbours) -> Document {
-    let mut page = answer::first_screen(topic, neighbours);
-    if let Some(headline) = topic.headline {
-        page.add("The curve", curve::blocks(topic, headline));
-        page.add("Kernels", kernels::blocks(topic.result, headline, neighbours));
+pub fn report(input: &ReportInput, neighbours: &Neighbours) -> Document {
+    let mut page = answer::first_screen(input, neighbours);
+    if let Some(headline) = input.headline {
+        page.add("The curve", curve::blocks(input, headline));
+        page.add("Kernels", kernels::blocks(input.result, headline, neighbours));
     }
-    if let Ok(planning) = &topic.planning {
-        page.add("Which EP to take", which_ep(topic, planning));
+    if let Ok(planning) = &input.planning {
+        page.add("Which EP to take", which_ep(input, planning));
     }
-    page.add("The whole layer", layers::blocks(topic.result));
-    page.add("Links", links::blocks(topic.result));
-    page.add("Clock, power and GPUs", sensors::blocks(topic.result));
-    page.add("Where the data comes from", sources::blocks(topic, neighbours));
+    page.add("The whole layer", layers::blocks(input.result));
+    page.add("Links", links::blocks(input.result));
+    page.add("Clock, power and GPUs", sensors::blocks(input.result));
+    page.add("Where the data comes from", sources::blocks(input, neighbours));
     page.reword(in_prose);
     page
 }
 
-fn which_ep(topic: &Topic, planning: &Planning) -> Vec<Block> {
+fn which_ep(input: &ReportInput, planning: &Planning) -> Vec<Block> {
     let own = &planning.plan;
     let basis = "These times come from a model of one MoE layer on the busiest GPU. The flags are those of rstar plan, \
                  and rstar report takes its --gpus, --domain and --nic-gbps for another machine.";
-    let mut blocks = Vec::from_iter(explorer::data(planning, topic.options.is_compact).map(Block::Explorer));
+    let mut blocks = Vec::from_iter(explorer::data(planning, input.options.is_compact).map(Block::Explorer));
     for block in own.advice.iter().rev().flat_map(|advice| plan::steps(own, advice)) {
         let Block::Table(table) = block else {
             blocks.push(block);
             continue;
         };
         blocks.push(table.narrow(&["Weights GB", "Rows", "r/r*"]).into());
-        blocks.extend((!topic.options.is_compact).then(|| Block::Folded("The same, with every column".into(), table)));
+        blocks.extend((!input.options.is_compact).then(|| Block::Folded("The same, with every column".into(), table)));
     }
-    if !topic.options.is_compact {
-        blocks.push(Block::figures(step_charts::all(planning, topic.result), &planning.subtitle(own.origin)));
+    if !input.options.is_compact {
+        blocks.push(Block::figures(step_charts::all(planning, input.result), &planning.subtitle(own.origin)));
     }
     blocks.extend([Block::Text(basis.into()), plan::assumptions(own)]);
     blocks

@@ -3,7 +3,6 @@
 use crate::record::fit::Reason;
 use crate::record::result::Origin;
 use crate::report::wording::{self, cell, list, short_device};
-use crate::result::BenchResult;
 use crate::result::curve::KernelCurve;
 
 const STACKS: [(&str, &str); 2] = [("VLLM", "vLLM"), ("TRTLLM", "TensorRT-LLM")];
@@ -35,9 +34,8 @@ const TRAITS: [(&str, &str); 7] = [
 ];
 
 /// The model that was timed, if it is a real one rather than a shape.
-pub fn model<'a>(result: &BenchResult, curve: &'a KernelCurve) -> Option<&'a str> {
-    let is_real = curve.model.moe_layers.is_some() && (result.is_survey || result.whole_model.is_some());
-    is_real.then_some(&curve.model.name)
+pub fn model(curve: &KernelCurve) -> Option<&str> {
+    curve.model.moe_layers.map(|_| curve.model.name.as_str())
 }
 
 /// The serving stack and its version, where a table names them.
@@ -56,7 +54,8 @@ pub fn kernel(curve: &KernelCurve) -> String {
     // What follows in brackets tells repeats apart.
     let (raw, label) = curve.fit.kernel.split_at(curve.fit.kernel.find(" (").unwrap_or(curve.fit.kernel.len()));
     let found = |(part, name): (&str, &'static str)| raw.contains(part).then_some(name);
-    let backend = BACKENDS.into_iter().find_map(found).filter(|_| PREFIXES.iter().any(|own| raw.starts_with(own)));
+    let backend =
+        BACKENDS.into_iter().find_map(found).filter(|_| PREFIXES.iter().any(|prefix| raw.starts_with(prefix)));
     let readable = |backend| list([backend].into_iter().chain(TRAITS.into_iter().filter_map(found))) + label;
     backend.map_or(curve.fit.kernel.clone(), readable)
 }
@@ -66,20 +65,20 @@ pub fn stack_and_kernel(curve: &KernelCurve) -> String {
 }
 
 /// The model, the GPU and the precision.
-pub fn setting(result: &BenchResult, curve: &KernelCurve) -> String {
-    let model = cell(model(result, curve).map(|model| format!("{model} on ")));
+pub fn setting(curve: &KernelCurve) -> String {
+    let model = cell(model(curve).map(|model| format!("{model} on ")));
     let emulated = wording::only_if(curve.origin == Origin::Emulated, "an emulated ");
     format!("{model}{emulated}{}, {}", short_device(curve.device()), wording::precision(curve))
 }
 
 /// A chart is often shared without its page.
-pub fn subtitle(result: &BenchResult, curve: &KernelCurve) -> String {
-    format!("{}: {}. {}", wording::capital(curve.origin), setting(result, curve), stack_and_kernel(curve))
+pub fn subtitle(curve: &KernelCurve) -> String {
+    format!("{}: {}. {}", wording::capital(curve.origin), setting(curve), stack_and_kernel(curve))
 }
 
 /// A message that was written for the terminal, with quotation marks for its backticks and words for its refusal codes.
 pub fn in_prose(message: &str) -> String {
-    let is_gap = |own: char| !own.is_ascii_alphanumeric() && own != '_';
+    let is_gap = |character: char| !character.is_ascii_alphanumeric() && character != '_';
     let word = |piece: &str| match serde_plain::from_str::<Reason>(piece.trim_end_matches(is_gap)) {
         Ok(_) => piece.replace('_', " ").replace("l2", "L2").replace("gpu", "GPU"),
         Err(_) => piece.into(),

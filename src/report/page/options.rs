@@ -1,13 +1,10 @@
 //! What the flags of `rstar report` ask of a page, and where the page lies among others.
 
-use crate::plan::cluster::Cluster;
-use crate::plan::profile::Wanted;
+use crate::plan::overrides::MachineOverrides;
 use crate::record::result::RESULT_FILE;
 use crate::report::href::Href;
-use crate::result::BenchResult;
-use crate::result::curve::KernelCurve;
+use crate::result::choice::Question;
 use crate::spec::commit::commit;
-use crate::spec::model::Model;
 
 pub const REPORT: &str = "report";
 pub const INDEX: &str = "index";
@@ -15,21 +12,12 @@ pub const METHOD: &str = "method";
 
 #[derive(Clone, Copy, Default)]
 pub struct PageOptions<'a> {
-    /// Which fit is the headline.
-    pub wanted: Wanted<'a>,
-    /// The same, by its position in the result's `fits`.
-    pub fit: Option<usize>,
-    /// The model to choose an EP for, and what `--model` calls it.
-    pub model: Option<(&'a Model, &'a str)>,
-    pub cluster: Cluster,
+    pub question: Question<'a>,
+    /// What `--model` calls the question's model.
+    pub model_name: Option<&'a str>,
+    pub machine: MachineOverrides,
     /// Whether to write only HTML, with only the charts that the answer rests on.
     pub is_compact: bool,
-}
-
-impl PageOptions<'_> {
-    pub fn headline<'a>(&self, result: &'a BenchResult) -> Option<&'a KernelCurve> {
-        self.fit.map_or_else(|| self.wanted.headline(&result.curves), |fit| result.curves.get(fit))
-    }
 }
 
 /// The files that a report links to.

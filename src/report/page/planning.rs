@@ -1,23 +1,15 @@
-//! Which EP to take, by the model of `rstar plan`, on the machine that the GPU comes in.
+//! The plan that a report shows, which is that of `rstar plan`, and the words for its machine.
 
-use super::names;
 use super::options::PageOptions;
 use crate::plan::basis::Basis;
 use crate::plan::machine::Machine;
 use crate::plan::outcome::{Advice, Plan, Row};
 use crate::plan::planner::Planner;
-use crate::plan::profile::Profile;
 use crate::report::chart::digits;
 use crate::report::wording::{capital, cell, only_if, short_device};
 use crate::result::BenchResult;
 use crate::result::curve::KernelCurve;
-use crate::spec::model::{DEFAULT_MODEL, Model};
-use crate::spec::precision::Precision;
-use crate::spec::threshold::PREFILL_TOKENS;
 use crate::spec::units::Gbps;
-
-/// A 400 Gb/s NIC for each GPU. rstar does not measure it.
-const USUAL_NIC: Gbps = Gbps(50.0);
 
 pub struct Planning {
     pub planner: Planner,
@@ -37,36 +29,13 @@ pub struct Network {
 impl Planning {
     /// Or else why there can be no advice, in a sentence.
     pub fn new(result: &BenchResult, headline: &KernelCurve, options: PageOptions) -> Result<Self, String> {
-        let (precision, cluster) = (headline.fit.precision, options.cluster);
-        if precision == Precision::F32 {
-            return Err("A CPU's result says nothing about GPUs, so it gives no advice on EP.".into());
-        }
-        let lacks =
-            "Advice needs this GPU's peaks and link speed. Give them to rstar plan, with this result as its profile.";
-        let sheet = headline.datasheet.as_ref().ok_or(lacks)?;
-        let timed = names::model(result, headline).map(|_| &headline.model).or(result.whole_model.as_ref());
-        let model = options.model.map(|(model, _)| model).or(timed).cloned();
-        let model = model.or_else(|| Model::find(DEFAULT_MODEL).ok()).ok_or(lacks)?;
-        let mut machine = Machine::of(sheet, precision).map_err(|_| lacks)?;
-        machine.domain = domain(result, machine.usual_domain);
-        let is_usual = machine.domain == machine.usual_domain
-            && (cluster.gpus, cluster.domain, cluster.nic_gbps) == (None, None, None);
-        let mut planner = Planner::new(model, precision, cluster.apply(machine));
-        if planner.machine.nic_gbps.is_some() && planner.machine.domain.is_none() {
-            return Err("There is no advice: --nic-gbps needs the size of the NVLink domain, so pass --domain.".into());
-        }
-        planner.profile = Profile::of(result, headline);
-        planner.tokens = vec![PREFILL_TOKENS, result.decode_tokens];
-        let plan_of = |planner: &Planner| planner.plan().map_err(|cause| format!("There is no advice: {cause}."));
-        let mut plan = plan_of(&planner)?;
-
-        // Nodes come with NICs. A rack needs them only for a model that it cannot hold.
-        let needs_nic = sheet.rack().is_none() || plan.advice.iter().all(|advice| advice.recommended_ep.is_none());
-        let is_open = cluster.domain.is_none() && plan.machine.domain.is_some() && !has_network(&plan.machine);
-        if needs_nic && is_open {
-            planner.machine.nic_gbps = Some(USUAL_NIC);
-            plan = plan_of(&planner)?;
-        }
+        let no_advice = |cause: String| format!("There is no advice: {cause}.");
+        let (model, given) = (options.question.model_for(result), options.machine);
+        let planner =
+            Planner::of_curve(result, headline, model, &given).map_err(|cause| no_advice(cause.to_string()))?;
+        let plan = planner.plan().map_err(|cause| no_advice(cause.to_string()))?;
+        let is_usual = plan.machine.domain == plan.machine.usual_domain
+            && (given.gpus, given.domain, given.nic_gbps) == (None, None, None);
         Ok(Self { planner, plan, is_usual })
     }
 
@@ -80,7 +49,7 @@ impl Planning {
     }
 
     pub fn has_network(&self) -> bool {
-        has_network(&self.plan.machine)
+        self.plan.machine.has_network()
     }
 
     /// The machine that the advice is for, in a few words.
@@ -104,10 +73,10 @@ impl Planning {
     pub fn basis(&self) -> String {
         let (model, machine) = (&self.plan.model.name, &self.plan.machine);
         let rates = match (&self.plan.profile, self.plan.scaled) {
-            (None, _) => "from the datasheet alone, since there are too few sound timings",
-            (Some(_), true) => "whose experts have another shape and are predicted from this kernel's timings",
-            (Some(profile), false) if profile.predictor.layers.len() == 1 => "from this curve",
-            (Some(_), false) => "from this kernel's timings",
+            (_, true) => "whose experts have another shape and are predicted from this kernel's timings",
+            (Some(profile), _) if profile.timed_scope != profile.fit.scope => "from the whole layer around this kernel",
+            (Some(profile), _) if profile.predictor.layers.len() == 1 => "from this curve",
+            _ => "from this kernel's timings",
         };
         let (gpu, own) = (short_device(&machine.name), self.machine());
         let machine = match self.is_usual {
@@ -129,32 +98,21 @@ impl Planning {
         (1..=7).map(|power| 1 << power).filter(|&ep| ep <= self.plan.model.experts).collect()
     }
 
-    /// One NVLink domain of any size, and the machine's domains joined by a network.
-    pub fn networks(&self) -> [Network; 2] {
-        let with = |domain, nic_gbps| {
-            let machine = Machine { domain: Some(domain), nic_gbps, ..self.planner.machine.clone() };
+    /// One NVLink domain of any size, and the machine's domains joined by its network, if it has one.
+    pub fn networks(&self) -> Vec<Network> {
+        let with = |domain| {
+            let mut machine = self.planner.machine.clone();
+            machine.domain = Some(domain);
             Planner { machine, eps: self.eps(), ..self.planner.clone() }
         };
         let machine = &self.plan.machine;
-        let (domain, nic) =
-            (machine.domain.unwrap_or(8), machine.nic_gbps.or((!self.has_network()).then_some(USUAL_NIC)));
-        let name = format!("{} beyond {domain} GPUs", network_name(machine, nic));
-        [
-            Network { key: "nvlink", name: "all on NVLink".into(), planner: with(u32::MAX, None) },
-            Network { key: "nic", name, planner: with(domain, nic) },
-        ]
+        let all_near = Network { key: "nvlink", name: "all on NVLink".into(), planner: with(u32::MAX) };
+        let joined = machine.domain.filter(|_| self.has_network()).map(|domain| {
+            let name = format!("{} beyond {domain} GPUs", network_name(machine, machine.nic_gbps));
+            Network { key: "nic", name, planner: with(domain) }
+        });
+        [all_near].into_iter().chain(joined).collect()
     }
-}
-
-/// A run shows a smaller domain than the usual one only if it had GPUs beyond it.
-fn domain(result: &BenchResult, usual: Option<u32>) -> Option<u32> {
-    let ranks = result.extras.ranks.as_ref().map_or(0, |topology| topology.ranks.len() as u32);
-    let reach = result.extras.domain;
-    reach.filter(|&reach| reach < ranks).or(reach.max(usual))
-}
-
-fn has_network(machine: &Machine) -> bool {
-    machine.nic_gbps.is_some() || machine.has_fitted_network
 }
 
 fn network_name(machine: &Machine, nic: Option<Gbps>) -> String {

@@ -28,8 +28,11 @@ pub fn blocks(result: &BenchResult) -> Vec<Block> {
         clock.captioned("The clock that the SMs really ran at, from their own cycle counter."),
         power.captioned("As NVML reports it, which lags the load."),
     ];
-    let subtitle =
-        format!("{}: {}", capital(result.origin), cell(result.curves.first().map(|own| short_device(own.device()))));
+    let subtitle = format!(
+        "{}: {}",
+        capital(result.origin),
+        cell(result.curves.first().map(|curve| short_device(curve.device())))
+    );
     let conditions = Block::Lead("Through the run:".into(), conditions(&rounds));
     vec![conditions, Block::figures(charts.into_iter().flatten(), &subtitle), node(&result.extras.node).into()]
 }

@@ -47,7 +47,7 @@ fn rows(plan: &Plan) -> Option<Chart> {
         chart.add(Form::Line(points.clone()), Colour::Series(index), phase(advice.tokens));
         chart.add(Form::Dots(points), Colour::Series(index), "");
     }
-    if plan.profile.as_ref().is_some_and(|profile| profile.knee.is_some()) {
+    if plan.profile.as_ref().is_some_and(|profile| profile.fit.knee().is_some()) {
         chart.add(Form::Level(plan.r_star), Colour::Ink, format!("r* {}", rounded(plan.r_star)));
     }
     chart.add(Form::Level(plan.r_star_formula), Colour::Peak, format!("formula {}", rounded(plan.r_star_formula)));
@@ -69,7 +69,7 @@ fn copies(plan: &Plan, result: &BenchResult) -> Option<Chart> {
         let formula = over_ep(plan, plan.advice.first()?.tokens, |row| copies.per_token(top_k, row.ep));
         chart.add(Form::Line(formula), Colour::Series(index), name);
         let counted = result.extras.groups.iter().filter(|_| has_same_top_k).filter_map(|group| {
-            Some((f64::from(group.gpus), group.copies.iter().find(|own| own.copies == copies)?.measured))
+            Some((f64::from(group.gpus), group.copies.iter().find(|count| count.copies == copies)?.measured))
         });
         chart.add(Form::Rings(counted.collect()), Colour::Series(index), "counted in the run");
     }
@@ -135,6 +135,10 @@ fn map(planning: &Planning, network: &Network, is_fitted: bool) -> Option<Chart>
         (true, false, true) => "From the achieved rates and the fitted links.",
         (true, false, false) => "From the achieved rates. No link was timed, so NVLink runs at its peak.",
     };
-    let nic = if network.planner.machine.nic_gbps.is_some() { " The NIC's speed is assumed." } else { "" };
+    let nic = if plan.machine.nic_gbps.is_some() && plan.machine.domain != Some(u32::MAX) {
+        " The NIC's speed is assumed."
+    } else {
+        ""
+    };
     chart.captioned(format!("{link}{nic}"))
 }

@@ -1,8 +1,9 @@
 //! Several curves in one table, and uneven routing.
 
+use super::quality::FitMark;
 use super::threshold::refused;
 use crate::record::derived::Slowdown;
-use crate::record::fit::{FitOutcome, Knee};
+use crate::record::fit::Knee;
 use crate::report::table::{Table, TableOf};
 use crate::report::wording::{cell, list, range, ratio};
 use crate::result::curve::KernelCurve;
@@ -11,11 +12,12 @@ use crate::spec::units::rounded;
 /// Adds each curve's figures to a table whose first columns say which curve it is.
 pub fn with_figures<'a, T: Copy>(rows: TableOf<T>, curve: impl Fn(T) -> Option<&'a KernelCurve>) -> TableOf<T> {
     let knee = |row, figure: fn(&Knee) -> String| cell(curve(row).and_then(|curve| curve.fit.knee()).map(figure));
+    let rates = |row| curve(row).and_then(|curve| curve.fit.rates());
     rows.column("r*", |row| knee(row, |knee| rounded(knee.r_star)))
         .column("Interval", |row| knee(row, |knee| range(knee.interval)))
         .wide("Formula", |row| cell(curve(row).and_then(|curve| curve.fit.r_star_formula).map(rounded)))
-        .column("TB/s", |row| knee(row, |knee| rounded(knee.achieved.tbps.0)))
-        .column("TFLOP/s", |row| knee(row, |knee| rounded(knee.achieved.tflops.0)))
+        .column("TB/s", |row| cell(rates(row).map(|rates| rounded(rates.tbps.0))))
+        .column("TFLOP/s", |row| cell(rates(row).map(|rates| rounded(rates.tflops.0))))
         .wide("Fixed µs", |row| {
             cell(curve(row).and_then(|curve| curve.fit.fixed_cost()).map(|t0| format!("{:.1}", t0.0)))
         })
@@ -23,21 +25,9 @@ pub fn with_figures<'a, T: Copy>(rows: TableOf<T>, curve: impl Fn(T) -> Option<&
 }
 
 pub fn remark(curve: &KernelCurve) -> String {
-    let is_above_peak = |Knee { achieved, .. }: &Knee| {
-        curve.fit.peak.is_some_and(|peak| achieved.tbps > peak.tbps || achieved.tflops > peak.tflops)
-    };
-    match &curve.fit.outcome {
-        FitOutcome::Refused(refusal) => format!("{}: {}", refused(refusal), list(&refusal.reasons)),
-        FitOutcome::Fitted(knee) => {
-            let doubts = [
-                (curve.fit.is_apparent(), "apparent knee"),
-                (curve.low_plateau, "low plateau"),
-                (knee.tile_edge.is_some(), "tile edge"),
-                (!knee.set_aside.is_empty(), "points set aside"),
-                (is_above_peak(knee), "fitted above the peak"),
-            ];
-            list(doubts.into_iter().filter(|(holds, _)| *holds).map(|(_, doubt)| doubt))
-        }
+    match curve.fit.refusal() {
+        Some(refusal) => format!("{}: {}", refused(refusal), list(&refusal.reasons)),
+        None => list(FitMark::all_of(curve)),
     }
 }
 

@@ -50,11 +50,15 @@ impl<'a> LayerGroup<'a> {
 
     /// How far the predictions are from the times, and what they rest on.
     pub fn verdict(&self) -> Block {
-        let predicted = self.0.iter().filter(|point| point.case.routing == Routing::Even);
+        let is_planned = |point: &LayerPoint| point.predicted_from == Some(PredictedFrom::Layer);
+        let has_planned = self.0.iter().any(|point| is_planned(point));
+        let predicted =
+            self.0.iter().filter(|point| point.case.routing == Routing::Even && is_planned(point) == has_planned);
         let errors: Vec<_> = predicted.filter_map(|point| Some((point.prediction_error()?, point))).collect();
         Block::Text(cell(errors.iter().max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).map(|(worst, point)| {
             let parts = match point.predicted_from {
-                Some(PredictedFrom::Gemms) => "the GEMM sweep and the other parts",
+                Some(PredictedFrom::Layer) => "the layer's other points, as a plan does",
+                Some(PredictedFrom::Gemms) => "the GEMM sweep",
                 Some(PredictedFrom::OneGpu) => "the same layer on one GPU and the links",
                 Some(PredictedFrom::Peaks) => "the peaks, since no GEMM was timed",
                 _ => "the stages",

@@ -45,8 +45,8 @@ pub fn fits<'a>(links: impl IntoIterator<Item = &'a FittedLink>) -> Table {
 
 pub fn copies(groups: &[GroupSummary]) -> Table {
     let copies = |group: &GroupSummary, wanted| {
-        let found = group.copies.iter().find(|own| own.copies == wanted);
-        cell(found.map(|own| format!("{:.2} ({:.2})", own.measured, own.formula)))
+        let found = group.copies.iter().find(|count| count.copies == wanted);
+        cell(found.map(|count| format!("{:.2} ({:.2})", count.measured, count.formula)))
     };
     Table::of(groups)
         .column("EP", |group| group.gpus)

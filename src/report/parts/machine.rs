@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use crate::record::caveat::Caveat;
 use crate::record::communication::NodeGpu;
-use crate::record::imported::TableFile;
 use crate::record::layer::LayerKernel;
 use crate::record::point::Round;
 use crate::record::result::Origin;
 use crate::record::setup::Setup;
+use crate::record::tables::TableFile;
 use crate::report::table::Table;
-use crate::report::wording::{EMULATED, cell, list, signed_percent};
+use crate::report::wording::{cell, list, signed_percent};
 use crate::result::{BenchResult, Provenance};
 use crate::spec::units::rounded;
 
@@ -18,7 +19,7 @@ pub fn origin(result: &BenchResult) -> String {
     match result.origin {
         Origin::Measured => format!("rstar took these timings on {day}."),
         Origin::Imported => "These timings are imported: rstar fitted them, and did not measure them.".into(),
-        Origin::Emulated => EMULATED.into(),
+        Origin::Emulated => Caveat::emulated().text,
     }
 }
 
@@ -59,8 +60,11 @@ pub fn sources(result: &BenchResult) -> Vec<(&str, String)> {
         ("Build", cell(build)),
     ];
     let describe = |TableFile { file, format, rows, .. }: &TableFile| {
-        let version =
-            result.curves.iter().find(|curve| curve.source.file == *file).and_then(|own| own.source.version.as_ref());
+        let version = result
+            .curves
+            .iter()
+            .find(|curve| curve.source.file == *file)
+            .and_then(|found| found.source.version.as_ref());
         format!("{}, {rows} rows", list([format].into_iter().chain(version)))
     };
     let files = files.iter().map(|file| (file.file.as_str(), describe(file)));

@@ -1,5 +1,7 @@
 //! How far one curve's fit can be trusted.
 
+use derive_more::Display;
+
 use super::machine::conditions;
 use crate::record::derived::ProbeCeilings;
 use crate::record::fit::{FitOutcome, Knee, Reason};
@@ -7,29 +9,60 @@ use crate::record::result::Origin;
 use crate::report::table::Table;
 use crate::report::wording::{cell, list, percent, range};
 use crate::result::curve::{KernelCurve, TimedPoint};
+use crate::spec::threshold::Rates;
 use crate::spec::units::rounded;
 
-pub const APPARENT: &str =
-    "An apparent knee was timed at only one expert count, so the fixed cost is mistaken for low bandwidth.";
-pub const LOW_PLATEAU: &str = "A low plateau is far below the memory's bandwidth. It is overhead or padding, so its \
-                               knee is not where weight reads end.";
-pub const TILE_EDGE: &str = "A knee at a tile edge lies where a usual token tile ends. Padded arithmetic \
-                             makes a knee there too, so the true r* may be lower.";
+/// Why an r* should be read with care.
+#[derive(Clone, Copy, PartialEq, Display)]
+pub enum FitMark {
+    #[display("apparent knee")]
+    Apparent,
+    #[display("points set aside")]
+    PointsSetAside,
+    #[display("fitted above the peak")]
+    AbovePeak,
+}
+
+impl FitMark {
+    pub fn all_of(KernelCurve { fit, .. }: &KernelCurve) -> impl Iterator<Item = Self> + use<> {
+        let is_above = |(rates, peak): (Rates, Rates)| rates.tbps > peak.tbps || rates.tflops > peak.tflops;
+        let marks = [
+            fit.is_apparent().then_some(Self::Apparent),
+            (!fit.set_aside().is_empty()).then_some(Self::PointsSetAside),
+            fit.rates().zip(fit.peak).is_some_and(is_above).then_some(Self::AbovePeak),
+        ];
+        marks.into_iter().flatten()
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Apparent => {
+                "An apparent knee was timed at only one expert count, or at counts too close to tell apart, so the fixed \
+                 cost is mistaken for low bandwidth."
+            }
+            Self::PointsSetAside => "Points set aside: a few lie far from the curve, and the fit is made without them.",
+            Self::AbovePeak => "Fitted above the peak: a fitted rate beats the datasheet's, by under 5%.",
+        }
+    }
+}
 
 /// Why there is no r*, or why it should be read with care.
 pub fn doubts(curve: &KernelCurve) -> impl Iterator<Item = String> {
     let refusal = |&reason| format!("No r* ({reason}): {}.", advice(reason, curve.origin));
-    let apparent = curve.fit.is_apparent().then(|| APPARENT.into());
-    let doubts = curve.fit.reasons().iter().map(refusal).chain(apparent);
-    let tile_edge =
-        curve.fit.knee().and_then(|knee| knee.tile_edge).map(|tile| format!("{TILE_EDGE} Here it is {tile} rows."));
-    let (title, strays) = match &curve.fit.outcome {
+    let apparent = curve.fit.is_apparent().then(|| FitMark::Apparent.meaning().into());
+    let finding = curve.fit.refusal().and_then(|refusal| refusal.finding.clone());
+    let tile = curve.fit.refusal().and_then(|refusal| refusal.tile_edge);
+    let tile = tile.map(|tile| format!("The knee lies where a usual tile of {tile} rows ends."));
+    curve.fit.reasons().iter().map(refusal).chain(apparent).chain(finding).chain(tile)
+}
+
+/// Names each point that is far from the curve.
+pub fn outliers(curve: &KernelCurve) -> impl Iterator<Item = String> {
+    let (title, points) = match &curve.fit.outcome {
         FitOutcome::Fitted(knee) => ("Set aside", &knee.set_aside),
         FitOutcome::Refused(refusal) => ("Far from the curve", &refusal.furthest),
     };
-    let strays = strays.iter().map(move |stray| format!("{title}: {stray}."));
-    let finding = if let FitOutcome::Refused(refusal) = &curve.fit.outcome { refusal.finding.clone() } else { None };
-    doubts.chain(finding).chain(curve.low_plateau.then(|| LOW_PLATEAU.into())).chain(tile_edge).chain(strays)
+    points.iter().map(move |point| format!("{title}: {point}."))
 }
 
 /// Advice on config keys is of no use for an imported table, so that gets its own.
@@ -51,10 +84,11 @@ pub fn advice(reason: Reason, origin: Origin) -> &'static str {
 
 /// How well the curve fits its points, and how near the kernel comes to the measured ceilings.
 pub fn quality(curve: &KernelCurve, ceilings: ProbeCeilings) -> Table {
-    let achieved = curve.fit.knee().map(|knee| knee.achieved);
+    let achieved = curve.fit.rates();
     let reached = |part: Option<f64>| cell(part.map(|part| format!(" ({} reached)", percent(part))));
-    let read = ceilings.read_tbps.map(|rate| format!("{rate}{}", reached(achieved.map(|own| own.tbps / rate))));
-    let matrix = ceilings.matrix_tflops.map(|rate| format!("{rate}{}", reached(achieved.map(|own| own.tflops / rate))));
+    let read = ceilings.read_tbps.map(|rate| format!("{rate}{}", reached(achieved.map(|rates| rates.tbps / rate))));
+    let matrix =
+        ceilings.matrix_tflops.map(|rate| format!("{rate}{}", reached(achieved.map(|rates| rates.tflops / rate))));
     let repeats =
         curve.fit.repeatability.map(|within| format!("r* is {} over the rounds (95% interval)", range(within)));
     Table::pairs(curve.fit.knee().into_iter().flat_map(details).chain([
@@ -65,7 +99,8 @@ pub fn quality(curve: &KernelCurve, ceilings: ProbeCeilings) -> Table {
     ]))
 }
 
-fn details(Knee { details, .. }: &Knee) -> [(&'static str, String); 5] {
+fn details(knee: &Knee) -> [(&'static str, String); 5] {
+    let details = &knee.details;
     let (median, largest) = (percent(details.residual_median), percent(details.residual_max));
     let formula = cell(details.formula_error.map(|error| format!(" (the formula's is {})", percent(error))));
     let knees = details.apparent_knees.iter().map(|(experts, r_star)| format!("{} at {experts}", rounded(*r_star)));
@@ -74,7 +109,7 @@ fn details(Knee { details, .. }: &Knee) -> [(&'static str, String); 5] {
         ("Leave-one-out error", percent(details.leave_one_out_error) + &formula),
         ("Knee", format!("sharpness p = {:.1}; 90% of full throughput from {} rows", details.p, rounded(details.r90))),
         ("Knee by expert count", list(knees) + " experts"),
-        ("Best single points", format!("{}, {}", details.best_tbps, details.best_tflops)),
+        ("Best single points", cell(knee.rates().map(|_| format!("{}, {}", details.best_tbps, details.best_tflops)))),
     ]
 }
 

@@ -1,11 +1,12 @@
 //! One curve's r* beside the formula's, and why they differ.
 
 use crate::record::derived::Gap;
-use crate::record::fit::{Fit, FitOutcome, Knee, Refusal};
+use crate::record::fit::{Fit, FitOutcome, Refusal};
 use crate::report::table::Table;
 use crate::report::wording::{capital, cell, range, share};
 use crate::result::BenchResult;
 use crate::result::curve::KernelCurve;
+use crate::spec::precision::Precision;
 use crate::spec::threshold::Rates;
 use crate::spec::units::{Micros, rounded};
 
@@ -29,8 +30,8 @@ impl ThresholdColumn {
 
     fn cells(&self, peak: Option<Rates>) -> [String; 6] {
         let of_peak = |part: fn(Rates) -> f64| {
-            let both = self.rates.zip(peak).filter(|(own, peak)| own != peak);
-            cell(both.map(|(own, peak)| format!(" ({} of peak)", share(part(own) / part(peak)))))
+            let both = self.rates.zip(peak).filter(|(achieved, peak)| achieved != peak);
+            cell(both.map(|(achieved, peak)| format!(" ({} of peak)", share(part(achieved) / part(peak)))))
         };
         [
             self.r_star.clone(),
@@ -53,7 +54,7 @@ pub fn side_by_side(columns: &[ThresholdColumn], peak: Option<Rates>) -> Table {
         "Decode reaches r* at",
     ];
     let cells: Vec<_> = columns.iter().map(|column| column.cells(peak)).collect();
-    let filled = (0..ROWS.len()).filter(|&row| cells.iter().any(|own| !own[row].is_empty()));
+    let filled = (0..ROWS.len()).filter(|&row| cells.iter().any(|column| !column[row].is_empty()));
     let mut rows = Table::of(filled).column("", |row| ROWS[row]);
     for (ThresholdColumn { name, is_wide_only, .. }, cells) in columns.iter().zip(&cells) {
         rows = if *is_wide_only { rows.wide(name, |row| &cells[row]) } else { rows.column(name, |row| &cells[row]) };
@@ -83,7 +84,7 @@ pub fn beside_formula(result: &BenchResult, curve: &KernelCurve, refusal: String
     let fitted = ThresholdColumn {
         name: capital(curve.origin),
         r_star: fit.knee().map_or(refusal, |knee| with_interval(knee.r_star, knee.interval)),
-        rates: fit.knee().map(|knee| knee.achieved),
+        rates: fit.rates(),
         fixed_cost: fit.fixed_cost(),
         decode_ep: cell(fit.ep_min.map(from_ep)),
         ..ThresholdColumn::default()
@@ -104,10 +105,13 @@ pub fn beside_formula(result: &BenchResult, curve: &KernelCurve, refusal: String
 }
 
 pub fn why_it_differs(fit: &Fit) -> String {
+    if fit.precision == Precision::Unknown {
+        return String::new();
+    }
     let Some((peak, formula)) = fit.peak.zip(fit.r_star_formula) else {
         return "The catalogue has no peaks for this device and precision, so there is no formula; --catalogue adds them.".into();
     };
-    let Some(&Knee { r_star, achieved: Rates { tbps, tflops }, .. }) = fit.knee() else { return String::new() };
+    let Some((r_star, Rates { tbps, tflops })) = fit.r_star().zip(fit.rates()) else { return String::new() };
     let split = fit.gap.map(|Gap { hardware, activations, kernel }| {
         format!(
             " That factor splits into {hardware:.2} for the hardware's measured ceilings, {activations:.2} for \

@@ -7,13 +7,14 @@ use crate::plan::outcome::Plan;
 use crate::plan::planner::Planner;
 use crate::plan::throughput::demand::Demand;
 use crate::plan::throughput::outcome::ServingPoint;
+use crate::record::caveat::Caveat;
 use crate::report::chart::palette::MOST_SERIES;
 use crate::report::chart::{Axis, Chart, Colour, Form, Scale, thinned};
 use crate::report::document::{Block, Document, KeyFigure};
 use crate::report::href::Href;
 use crate::report::page::in_prose;
 use crate::report::page::options::footer;
-use crate::report::wording::{EMULATED, capital, only_if, short_device};
+use crate::report::wording::{capital, only_if, short_device};
 use crate::spec::units::rounded;
 
 /// `plans` are those of `planners`. With several, `comparison` is what the terminal shows of them.
@@ -21,7 +22,7 @@ pub fn page(planners: &[Planner], plans: &[Plan], comparison: Option<Document>) 
     let is_alone = comparison.is_none();
     let mut text = comparison.unwrap_or_else(|| super::document(&plans[0])).sections.into_iter();
     let gpus = Vec::from_iter(plans.iter().map(|plan| short_device(&plan.machine.name))).join(", ");
-    let emulated = only_if(plans.iter().any(|plan| plan.origin == Basis::Emulated), EMULATED);
+    let emulated = only_if(plans.iter().any(|plan| plan.origin == Basis::Emulated), Caveat::emulated().text);
     let mut page = Document {
         title: format!("A plan for {} on {gpus}", plans[0].model.name),
         stamp: Some((
@@ -89,11 +90,12 @@ fn serving_chart(planner: &Planner, plan: &Plan) -> Option<Chart> {
         Axis::new("Tokens a second for a user", Scale::Linear),
         Axis::new("Tokens a second for a GPU", Scale::Linear),
     );
-    let (possible, xy) =
-        (curves.serving.iter().filter(|own| own.is_possible()), |own: &ServingPoint| (own.user_tps, own.gpu_tps));
-    let eps = shown_eps(possible.clone().map(|own| own.ep).collect(), pick.map(|pick| pick.ep));
+    let (possible, xy) = (curves.serving.iter().filter(|point| point.is_possible()), |point: &ServingPoint| {
+        (point.user_tps, point.gpu_tps)
+    });
+    let eps = shown_eps(possible.clone().map(|point| point.ep).collect(), pick.map(|pick| pick.ep));
     for (index, ep) in eps.into_iter().enumerate() {
-        let points = Vec::from_iter(possible.clone().filter(|own| own.ep == ep).map(xy));
+        let points = Vec::from_iter(possible.clone().filter(|point| point.ep == ep).map(xy));
         chart.add(Form::Line(points.clone()), Colour::Series(index), format!("EP{ep}"));
         chart.add(Form::Dots(points), Colour::Series(index), "");
     }
@@ -101,7 +103,8 @@ fn serving_chart(planner: &Planner, plan: &Plan) -> Option<Chart> {
         chart.add(Form::Upright(target), Colour::Muted, "target");
     }
     let step = curves.step.as_ref()?;
-    let observed = step.observed.iter().map(|own| (own.user_tps, own.user_tps * f64::from(own.requests)));
+    let observed =
+        step.observed.iter().map(|observed| (observed.user_tps, observed.user_tps * f64::from(observed.requests)));
     chart.add(Form::Rings(observed.collect()), Colour::Peak, "observed");
     chart.add(Form::Rings(pick.into_iter().map(xy).collect()), Colour::Ink, "the pick");
     let scope = only_if(!step.counts_rest, " Only the MoE layers are counted, so a deployment gets fewer.");
@@ -121,7 +124,7 @@ fn redundancy_chart(planner: &Planner, plan: &Plan) -> Option<Chart> {
         Axis::new("Redundant experts in the group", Scale::Linear),
         Axis::new(format!("One layer of {tokens} tokens per GPU (µs)"), Scale::Log),
     );
-    let possible = plan.rows.iter().filter(|row| row.reachable && row.fits != Some(false));
+    let possible = plan.rows.iter().filter(|row| row.is_possible());
     for (index, ep) in shown_eps(possible.map(|row| row.ep).collect(), pick).into_iter().enumerate() {
         let rows = planner.by_redundancy(tokens, ep).ok()?;
         let fitting = rows.iter().filter(|row| row.fits != Some(false));

@@ -15,6 +15,7 @@ pub fn curve(plan: &Plan) -> Vec<Block> {
     let verdict = |point: &ServingPoint| match (point.reachable, point.fits) {
         (false, _) => "beyond",
         (_, Some(false)) => "too big",
+        _ if !point.supported => "untimed",
         _ if advice.picks(point) => "take",
         _ if !point.meets(advice.target_tps) => "slow",
         _ => "",
@@ -36,6 +37,7 @@ pub fn curve(plan: &Plan) -> Vec<Block> {
     let marks = [
         ("too big", "Too big: the experts and the KV cache do not fit in memory."),
         ("beyond", "Beyond: the machine has no group of GPUs that large."),
+        ("untimed", "Untimed: a profile of one EP size would flatter this one."),
         ("slow", "Slow: a user gets less than the target."),
     ];
     let used = marks.iter().filter(|(mark, _)| plan.serving.iter().any(|point| verdict(point) == *mark));
@@ -49,7 +51,7 @@ pub fn curve(plan: &Plan) -> Vec<Block> {
 
 /// The GPU, with what else tells two plans of it apart.
 pub fn plan_name(plan: &Plan) -> String {
-    let kernel = cell(plan.profile.as_ref().map(|profile| format!(", {}", profile.kernel)));
+    let kernel = cell(plan.profile.as_ref().map(|profile| format!(", {}", profile.fit.kernel)));
     format!("{}, {}{kernel}", short_device(&plan.machine.name), plan.precision)
 }
 

@@ -98,8 +98,10 @@ impl Backend for DeepGemm {
             let same_tokens = kernel.tiles.iter().filter(|tile| tile.tokens == production.tile_tokens);
             return Some(TileChoices { production: same_tokens.cloned().collect(), others: Vec::new() });
         }
-        let embedded =
-            self.embedded_at_any_sm_count(hardware).into_iter().find(|own| own.precision == kernel.precision)?;
+        let embedded = self
+            .embedded_at_any_sm_count(hardware)
+            .into_iter()
+            .find(|embedded| embedded.precision == kernel.precision)?;
         let token_tiles = BTreeSet::from_iter(embedded.tiles.iter().map(|tile| tile.tokens));
         let others = token_tiles.into_iter().filter(|&tokens| tokens != production.tile_tokens);
         let tile = |instance: Instance| -> Tile { compiled::tile(&instance, task.layout) };

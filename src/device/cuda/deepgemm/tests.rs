@@ -73,7 +73,9 @@ fn nvrtc_issues_blackwells_mmas_in_as_few_instructions_as_nvcc() {
     let task = compiled::task(&hardware, Precision::Fp4Fp8, GemmShape { n: 4096, k: 5120 }, 6, RowLayout::Masked);
     let instance = Instance { sms: EMULATED_SMS, problem: None, ..task.unwrap().production(1).unwrap() };
     let mut by_nvcc = embedded::variants(DeepGemm.name(), &hardware).into_iter();
-    let by_nvcc = by_nvcc.find(|own| own.precision == instance.precision && own.tile == instance.tile_name()).unwrap();
+    let by_nvcc = by_nvcc
+        .find(|variant| variant.precision == instance.precision && variant.tile == instance.tile_name())
+        .unwrap();
     let by_nvrtc = Compiler::load().unwrap().compile(&compiled::job(&instance)).unwrap();
     let (nvcc, nvrtc) = (first_to_last_mma(&by_nvcc.cubin.bytes()), first_to_last_mma(&by_nvrtc.image));
     assert!(nvrtc <= 1.03 * nvcc, "{nvrtc} against {nvcc}");

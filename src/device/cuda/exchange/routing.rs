@@ -53,7 +53,7 @@ impl RoutingTable {
     pub fn of_layer(work: &RankWork) -> Self {
         let (experts, top_k) = (work.model.experts, work.model.top_k);
         let load = match (work.routing, &work.load) {
-            _ if !work.on_peers => return Self::played(work),
+            _ if !work.on_peers => return Self::single_gpu(work),
             (Routing::Random, _) => LayerLoad::even(experts),
             (Routing::Hot(times), _) => LayerLoad::hot(experts, times.into()),
             (Routing::Load { .. }, Some(load)) => load.clone(),
@@ -74,7 +74,7 @@ impl RoutingTable {
 
     /// The tokens are as many as give the rank's experts their rows. One picks an expert twice only where that expert has
     /// more rows than there are tokens, as when the rank has fewer than `top_k` experts.
-    fn played(work: &RankWork) -> Self {
+    fn single_gpu(work: &RankWork) -> Self {
         let (top_k, mut rows) = (work.model.top_k, work.rows_by_expert());
         let total: u32 = rows.iter().sum();
         let tokens = total.div_ceil(top_k).max(1);
@@ -222,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn a_played_rank_has_the_rows_of_a_real_one() {
+    fn a_rank_on_one_gpu_has_the_rows_of_a_real_one() {
         let even = layer(32, false, 64, Routing::Even);
         assert!(even.rows == [32; 12] && even.tokens(0) == 64 && picks_differ(&even));
         assert_eq!(layer(128, false, 64, Routing::Even).rows, [128; 3]);

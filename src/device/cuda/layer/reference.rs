@@ -69,8 +69,10 @@ fn activations(operands: &dyn LayerOperands, precision: Precision, token: &[f32]
         (exact, (at(1.0, 0.0) - exact).hypot(at(0.0, 1.0) - exact))
     };
     let (values, from_gemm): (Vec<_>, Vec<_>) = (0..intermediate).into_par_iter().map(activation).unzip();
-    let bounds =
-        quantising_bounds(&values, precision).into_iter().zip(from_gemm).map(|(own, gemm)| own.hypot(gemm) as f32);
+    let bounds = quantising_bounds(&values, precision)
+        .into_iter()
+        .zip(from_gemm)
+        .map(|(quantising, gemm)| quantising.hypot(gemm) as f32);
     (values.iter().map(|&value| value as f32).collect(), bounds.collect())
 }
 

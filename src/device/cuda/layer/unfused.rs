@@ -35,7 +35,8 @@ pub struct Unfused(pub &'static str);
 
 /// `model` with the sizes that both GEMMs take, since each one's N is the other's K.
 pub fn padded(hardware: &Hardware, model: &Model, precision: Precision) -> Model {
-    let (columns, step) = (architecture(hardware).map_or(1, |own| own.target().column_multiple), precision.step_k());
+    let (columns, step) =
+        (architecture(hardware).map_or(1, |found| found.target().column_multiple), precision.step_k());
     let hidden = model.hidden.next_multiple_of(lcm(columns, step));
     let intermediate = model.intermediate.next_multiple_of(lcm(columns / gcd(columns, model.matrices - 1), step));
     Model { hidden, intermediate, ..model.clone() }
@@ -149,8 +150,9 @@ impl LayerRunner for Rc<LayerParts> {
         let (areas, rows) = (exchange.areas, gate_up.padded_rows());
         // SAFETY: the layer keeps the exchange, and so the arena, for longer than these parts of it.
         let in_arena = |offset, len| unsafe { exchange.share.own().part(offset, len) };
-        let filled =
-            |buffer: Result<Buffer, DeviceError>, byte| buffer.and_then(|own| own.set(own.len(), byte).map(|()| own));
+        let filled = |buffer: Result<Buffer, DeviceError>, byte| {
+            buffer.and_then(|made| made.set(made.len(), byte).map(|()| made))
+        };
         let operands = |gemm, work: &Work, tokens, output| {
             let experts = u64::from(work.experts());
             let pool =

@@ -43,7 +43,7 @@ pub struct LayerProblem {
     pub intermediate: u32,
     /// On each rank.
     pub tokens: u32,
-    /// The most rows that one rank sends to one expert. Only a played rank has more than `tokens`.
+    /// The most rows that one rank sends to one expert. Only a rank that is timed on one GPU has more than `tokens`.
     pub most_picks: u32,
 }
 

@@ -55,9 +55,9 @@ fn a_problem_that_the_template_would_reject_is_refused_with_its_cause() {
 }
 
 #[test]
-fn a_played_rank_has_room_for_an_expert_with_more_rows_than_there_are_tokens() {
-    let played = LayerProblem { most_picks: 2000, ..problem("148 1 4 8 7168 2048 1000") };
-    assert_eq!(played.instance().unwrap().most_tokens, 3840);
+fn a_rank_on_one_gpu_has_room_for_an_expert_with_more_rows_than_there_are_tokens() {
+    let single_gpu = LayerProblem { most_picks: 2000, ..problem("148 1 4 8 7168 2048 1000") };
+    assert_eq!(single_gpu.instance().unwrap().most_tokens, 3840);
 }
 
 #[test]
