@@ -28,7 +28,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     // Eight nodes of eight GPUs, each GPU with a 400 Gb/s NIC.
-    (machine.gpus, machine.domain, machine.nic_gbps) = (Some(64), Some(8), Some(Gbps(50.0)));
+    machine.gpus = Some(64);
+    machine.nic_gbps = Some(Gbps(50.0));
     let mut planner = Planner::new(model, precision, machine);
     if let Some(result) = std::env::args_os().nth(1) {
         planner.profile = Some(Profile::read(Path::new(&result), &planner.model, precision)?);

@@ -14,7 +14,7 @@ fn rstar(arguments: &str) -> (i32, String, String) {
     let folder = TempDir::new().unwrap();
     let mut command = Command::new(RSTAR);
     command.args(arguments.split_whitespace()).current_dir(&folder).env("RSTAR_CACHE_DIR", folder.path());
-    let output = command.output().unwrap();
+    let output = command.env_remove("COLUMNS").output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }

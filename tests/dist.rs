@@ -75,5 +75,5 @@ fn the_wheel_gives_a_fresh_environment_the_command_and_the_typed_package() {
 files = importlib.resources.files(rstar)
 print(rstar.plan(gpu='b200', tokens=[256])['advice'][0]['recommended_ep'], (files / 'py.typed').is_file())
 print('MIT License' in (files / 'NOTICES.txt').read_text())";
-    assert_eq!(installed("python", &["-c", program]), "64 True\nTrue\n");
+    assert_eq!(installed("python", &["-c", program]), "8 True\nTrue\n");
 }

@@ -32,7 +32,8 @@ impl Progress for Bar {
     fn starting(&mut self, phase: &str, left: Micros) {
         let is_new = phase != self.phase;
         if is_new {
-            (self.phase, self.phase_began) = (phase.into(), (Instant::now(), left));
+            self.phase = phase.into();
+            self.phase_began = (Instant::now(), left);
         }
         let planned = (self.phase_began.1 - left).max(Micros(0.0));
         let left = left * ((HEAD_START + self.phase_began.0.elapsed().into()) / (HEAD_START + planned));

@@ -72,8 +72,11 @@ pub fn run(arguments: &RunArguments, printer: Printer) -> Result<Exit, MeasureEr
         return Err(InputError(cause.into()).into());
     }
     let mut request = arguments.sweep.request(if is_cpu { DeviceChoice::Cpu } else { arguments.device })?;
-    (request.job, request.folder, request.resume) = (job, arguments.out.clone(), arguments.resume);
-    (request.adapters, request.is_dry) = (arguments.adapter.clone(), arguments.dry_run);
+    request.job = job;
+    request.folder = arguments.out.clone();
+    request.resume = arguments.resume;
+    request.adapters = arguments.adapter.clone();
+    request.is_dry = arguments.dry_run;
     request.set_scope(&arguments.scope);
     if !arguments.dry_run {
         let swept = measure::run::run(&request, &mut Bar::new());

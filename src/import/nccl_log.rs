@@ -97,7 +97,8 @@ impl Preamble {
     fn add_rank(&mut self, words: &[&str]) {
         let after = |label: &str| words.windows(2).find(|pair| pair[0] == label).map(|pair| pair[1].to_owned());
         if std::mem::take(&mut self.has_all_ranks) || self.hosts.is_empty() {
-            (self.hosts, self.group) = (Vec::new(), after("Group"));
+            self.hosts = Vec::new();
+            self.group = after("Group");
         }
         self.hosts.extend(after("on").filter(|_| after("Group") == self.group));
     }

@@ -37,7 +37,8 @@ impl Query {
         let mut hardware = self.ask_driver(Describe { id })?;
         if let Some(gpu) = &mut hardware.gpu {
             let readings = self.read_nvml(&gpu.uuid)?;
-            (gpu.driver, gpu.power_limit_w) = (readings.driver, readings.power_limit_w);
+            gpu.driver = readings.driver;
+            gpu.power_limit_w = readings.power_limit_w;
             gpu.is_slice |= readings.is_partitioned == Some(true);
         }
         Ok(hardware)

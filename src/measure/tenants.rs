@@ -55,7 +55,8 @@ pub fn look(query: &mut Query, uuid: &str, seen: Moment) -> Result<Occupancy, De
     let (mut readings, mut looks) = (once_own_memory_is_free(query, uuid)?, 1);
     while is_busy(&readings) && looks < if is_filled(&readings) { LOOKS } else { LOOKS_WHILE_STARTING } {
         interrupt::sleep(BETWEEN_LOOKS)?;
-        (readings, looks) = (query.read_nvml(uuid)?, looks + 1);
+        readings = query.read_nvml(uuid)?;
+        looks += 1;
     }
     LAST_SEEN.lock().unwrap_or_else(PoisonError::into_inner).insert(uuid.into(), readings.memory_used);
     let has_context = readings.memory_used.is_none_or(|used| used > CONTEXT_MEMORY);

@@ -3,44 +3,65 @@
 use super::basis::Basis;
 use super::hidden::share_at;
 use super::links::{LinkQuery, Links};
+use super::machine::Machine;
 use super::planner::Planner;
+use super::profile::Profile;
 use super::serving::Collective;
 use super::times::CommTime;
 use super::traffic::Sends;
+use crate::spec::model::Model;
 use crate::spec::precision::{Dtype, Precision};
 use crate::spec::traffic::{Copies, bf16_row_bytes, combine_bytes, dispatch_bytes};
 use crate::spec::units::Micros;
 
-impl Planner {
-    /// The fitted links, whether they came alone or with the profile.
-    pub(super) fn fitted_links(&self) -> Option<&Links> {
-        self.links.as_ref().or(self.profile.as_ref().and_then(|profile| profile.links.as_ref()))
-    }
+/// A machine's links, and the tokens that they carry.
+pub(super) struct Interconnect<'a> {
+    model: &'a Model,
+    machine: &'a Machine,
+    links: Option<&'a Links>,
+    exchange: Collective,
+    pub dispatches_bf16: bool,
+    /// The experts' times include their NVLink traffic.
+    is_in_kernel: bool,
+    /// All communication is taken to be hidden, so no timed share applies.
+    overlaps: bool,
+}
 
+impl<'a> Interconnect<'a> {
     /// Tokens travel as the experts take them. A checkpoint whose activations are FP8 keeps them so on a GPU that
     /// computes in BF16 for want of FP8.
-    pub(super) fn dispatches_bf16(&self) -> bool {
+    pub fn of(planner: &'a Planner) -> Self {
+        let Planner { model, machine, .. } = planner;
         let is_bf16 = |precision: Precision| precision.format().tokens == Dtype::Bf16;
         let is_widened = |checkpoint: Precision| {
-            checkpoint.format().tokens == Dtype::E4m3 && self.machine.lacks.contains(&Precision::Fp8)
+            checkpoint.format().tokens == Dtype::E4m3 && machine.lacks.contains(&Precision::Fp8)
         };
-        self.dispatch.map_or(is_bf16(self.precision) && !self.model.precision.is_some_and(is_widened), is_bf16)
+        let is_usually_bf16 = is_bf16(planner.precision) && !model.precision.is_some_and(is_widened);
+        Self {
+            model,
+            machine,
+            links: planner.fitted_links(),
+            exchange: planner.exchange,
+            dispatches_bf16: planner.dispatch.map_or(is_usually_bf16, is_bf16),
+            is_in_kernel: planner.profile.as_ref().is_some_and(Profile::includes_links),
+            overlaps: planner.overlap,
+        }
     }
 
     /// The bytes of one copy in dispatch, and in combine.
-    pub(super) fn copy_bytes(&self) -> [u32; 2] {
-        let dispatched = if self.dispatches_bf16() { bf16_row_bytes } else { dispatch_bytes };
-        [dispatched(&self.model), combine_bytes(&self.model)]
+    pub fn copy_bytes(&self) -> [u32; 2] {
+        let dispatched = if self.dispatches_bf16 { bf16_row_bytes } else { dispatch_bytes };
+        [dispatched(self.model), combine_bytes(self.model)]
     }
 
-    pub(super) fn communication_at_peak(&self, sends: &Sends) -> CommTime {
+    pub fn time_at_peak(&self, sends: &Sends) -> CommTime {
         slower(self.near_at_peak(sends), self.far_at_peak(sends))
     }
 
     /// From fits where there are any for this group, and otherwise from the peaks.
-    pub(super) fn fitted_communication(&self, sends: &Sends) -> CommTime {
+    pub fn time(&self, sends: &Sends) -> CommTime {
         let across = self.fitted_time(sends, true);
-        let near = if self.profile.as_ref().is_some_and(|profile| profile.includes_links()) {
+        let near = if self.is_in_kernel {
             CommTime { time: Micros(0.0), basis: Basis::InKernel, kernel: None, hidden_share: None }
         } else {
             // A fit across domains has timed its own NVLink traffic too.
@@ -52,12 +73,12 @@ impl Planner {
 
     fn fitted_time(&self, sends: &Sends, is_across: bool) -> Option<CommTime> {
         let (gpus, sent) = if is_across { (sends.ep, sends.far) } else { (sends.near_gpus, sends.near) };
-        let links = self.fitted_links().filter(|_| sent > 0.0)?;
+        let links = self.links.filter(|_| sent > 0.0)?;
         let query = LinkQuery {
             gpus,
             is_across,
             usual_domain: self.machine.usual_domain,
-            model: &self.model,
+            model: self.model,
             copies: if sends.copies == Copies::PerExpert { Copies::PerExpert } else { Copies::PerGpu },
             bytes: self.copy_bytes().map(|bytes| sent * f64::from(bytes)),
         };
@@ -67,7 +88,7 @@ impl Planner {
         let is_timed = has_own_group && pair.has_timed(&query) && is_own_pattern;
         let basis = if is_timed { links.origin } else { Basis::Extrapolated };
         // A fused kernel does an all-to-all within one NVLink domain.
-        let can_hide = is_own_pattern && sends.far == 0.0 && !self.overlap;
+        let can_hide = is_own_pattern && sends.far == 0.0 && !self.overlaps;
         let hidden_share = share_at(&links.hidden, sends.ep, sends.tokens).filter(|_| can_hide);
         Some(CommTime { time: pair.time(&query), basis, kernel: Some(pair.kernel.clone()), hidden_share })
     }

@@ -1,6 +1,7 @@
 //! Checks a planner's inputs, and puts its plan together.
 
 use super::balance::Balance;
+use super::communication::Interconnect;
 use super::load_notes::step_notes;
 use super::outcome::Plan;
 use super::planner::Planner;
@@ -51,6 +52,7 @@ impl Planner {
         }
         let advice =
             rows.chunks(eps.len()).map(|same_tokens| self.advise(same_tokens[0].tokens, same_tokens)).collect();
+        let [dispatch_bytes, combine_bytes] = Interconnect::of(self).copy_bytes();
         Ok(Plan {
             schema: SCHEMA,
             origin: self.origin(),
@@ -59,8 +61,8 @@ impl Planner {
             r_star_formula: machine.peak.threshold(precision),
             r_star_formula_with_activations: machine.peak.threshold_with_activations(precision, &model),
             r_star_formula_with_fused_activations: machine.peak.threshold_with_fused_activations(precision, &model),
-            dispatch_bytes: self.copy_bytes()[0],
-            combine_bytes: self.copy_bytes()[1],
+            dispatch_bytes,
+            combine_bytes,
             budget_bytes: machine.budget(),
             not_timed: self.not_timed(),
             caveats: self.caveats(),

@@ -1,12 +1,15 @@
 //! The one formula for a layer's time, from the load of each slot. Even routing is a load like any other.
 
 use super::basis::Basis;
+use super::communication::Interconnect;
+use super::memory::ExpertMemory;
 use super::outcome::Times;
 use super::planner::Planner;
 use super::predict::costs::TimeParts;
 use super::profile::Profile;
 use super::slot_times::{SlotTimes, SlowestGpu};
 use super::times::{ExpertTimes, GroupStep, times};
+use super::traffic::GroupTraffic;
 use crate::spec::expert_load::LayerLoad;
 use crate::spec::placement::Placement;
 use crate::spec::threshold::Rates;
@@ -14,6 +17,9 @@ use crate::spec::threshold::Rates;
 pub struct LayerModel<'a> {
     pub planner: &'a Planner,
     pub step: GroupStep,
+    pub(super) traffic: GroupTraffic<'a>,
+    pub(super) network: Interconnect<'a>,
+    pub(super) memory: ExpertMemory,
     at_peak: SlotTimes<'a>,
     fitted: Option<SlotTimes<'a>>,
 }
@@ -31,7 +37,15 @@ impl<'a> LayerModel<'a> {
         let loads = planner.load.iter().chain(&planner.placed_from).flat_map(|load| load.layers.values());
         let hottest = loads.map(LayerLoad::hottest).fold(planner.hot, f64::max) * planner.lb.unwrap_or(1.0);
         let fitted = planner.profile.as_ref().map(|profile| SlotTimes::fitted(planner, step, profile, hottest));
-        Self { planner, step, at_peak: SlotTimes::at_peak(planner, step), fitted }
+        Self {
+            planner,
+            step,
+            traffic: GroupTraffic::of(planner, step),
+            network: Interconnect::of(planner),
+            memory: ExpertMemory::of(planner),
+            at_peak: SlotTimes::at_peak(planner, step),
+            fitted,
+        }
     }
 
     /// From the profile, or without one from the peaks.
@@ -49,11 +63,11 @@ impl<'a> LayerModel<'a> {
     }
 
     pub fn time(&self, gpus: &[Vec<f64>]) -> LayerTimes {
-        let Self { planner, step, .. } = *self;
+        let planner = self.planner;
         let experts = f64::from(planner.model.experts);
         let shares = Vec::from_iter(gpus.iter().map(|loads| loads.iter().sum::<f64>() / experts));
         let gpu = self.slots().slowest(gpus);
-        let communication = planner.fitted_communication(&planner.sends(step, &shares));
+        let communication = self.network.time(&self.traffic.sends(&shares));
         let overlaps = planner.overlap || self.fitted.is_none();
         let times = times(self.over(planner.r_star()), &self.experts(self.slots(), &gpu), communication, overlaps);
         LayerTimes { gpu, times, shares }
@@ -61,11 +75,11 @@ impl<'a> LayerModel<'a> {
 
     /// The same layer as `layer`, with neither a profile nor fitted links.
     pub fn time_at_peak(&self, gpus: &[Vec<f64>], layer: &LayerTimes) -> Times {
-        let Self { planner, step, .. } = *self;
+        let planner = self.planner;
         let gpu = if self.fitted.is_some() { self.at_peak.slowest(gpus) } else { layer.gpu };
-        let sends = planner.sends(step, &layer.shares);
+        let sends = self.traffic.sends(&layer.shares);
         let ratio = self.over(planner.machine.peak.threshold(planner.precision));
-        times(ratio, &self.experts(&self.at_peak, &gpu), planner.communication_at_peak(&sends), true)
+        times(ratio, &self.experts(&self.at_peak, &gpu), self.network.time_at_peak(&sends), true)
     }
 
     fn over(&self, r_star: f64) -> f64 {
@@ -80,7 +94,7 @@ impl<'a> LayerModel<'a> {
     fn shared(&self, rates: Rates) -> TimeParts {
         let model = &self.planner.model;
         let operations = 2.0 * model.shared_experts * model.parameters() * f64::from(self.step.tokens);
-        TimeParts::at_rates(rates, self.planner.layer_weights(0), operations)
+        TimeParts::at_rates(rates, self.memory.shared, operations)
     }
 
     /// The shared experts hide what they can behind the routed ones' other term.

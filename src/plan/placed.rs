@@ -2,12 +2,11 @@
 
 use rayon::prelude::*;
 
-use super::balance::eplb::{self, Hierarchy};
+use super::balance::eplb;
 use super::balance::timed::{LayerCost, PlacementSearch, SlotWeight};
 use super::balance::{Balance, unbalanced};
 use super::layer::{LayerModel, LayerTimes};
 use super::outcome::{Row, Times};
-use super::planner::Planner;
 use super::profile::Profile;
 use super::times::GroupStep;
 use crate::spec::expert_load::{ExpertLoad, LayerLoad};
@@ -58,10 +57,10 @@ impl LayerModel<'_> {
             experts_per_gpu: step.slots,
             redundant: step.redundant,
             touched_experts: mean(touched),
-            copies: planner.copies_per_token(step),
+            copies: self.traffic.copies_per_token(),
             lb: mean(lbs),
-            weight_bytes: planner.weight_bytes(step.slots),
-            fits: planner.fits(step.slots, Bytes(0)),
+            weight_bytes: self.memory.bytes(step.slots),
+            fits: self.memory.fits(step.slots, Bytes(0)),
             reachable: planner.machine.largest_group().is_none_or(|largest| step.ep <= largest),
             supported: planner.profile.iter().all(supports),
             times: Times::mean(&times),
@@ -106,7 +105,7 @@ impl LayerModel<'_> {
         let LayerTimes { gpu: busiest, times, shares } = layer;
         let (comm, layer) = (times.comm_us.0, times.layer_us.0);
         let raised = Vec::from_iter(shares.iter().map(|share| share * (1.0 + LOAD_STEP)));
-        let raised = self.planner.fitted_communication(&self.planner.sends(self.step, &raised));
+        let raised = self.network.time(&self.traffic.sends(&raised));
         let comm_per_load = (raised.time.0 - comm).max(0.0) / (LOAD_STEP * busiest.load);
         let beside = (times.experts_us + times.shared_us).0;
         LayerCost {
@@ -115,20 +114,6 @@ impl LayerModel<'_> {
             comm_per_load,
             exposed: if comm > 0.0 && layer > comm { (layer - beside) / comm } else { 0.0 },
             most: SlotWeight { time: times.experts_us.0, load: most_load },
-        }
-    }
-}
-
-impl Planner {
-    /// As DeepSeek chooses: hierarchical where the expert groups can be shared out evenly among the group's nodes.
-    pub(super) fn hierarchy(&self, ep: u32) -> Hierarchy {
-        let groups = self.model.expert_groups.filter(|&groups| groups > 0 && self.model.experts.is_multiple_of(groups));
-        let domain = self.machine.domain.filter(|&domain| ep.is_multiple_of(domain));
-        match groups.zip(domain.map(|domain| ep / domain)) {
-            Some((groups, nodes @ 2..)) if groups.is_multiple_of(nodes) => {
-                Hierarchy { groups: groups as usize, nodes: nodes as usize }
-            }
-            _ => Hierarchy::GLOBAL,
         }
     }
 }

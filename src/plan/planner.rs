@@ -1,5 +1,6 @@
 //! The inputs of a plan.
 
+use super::balance::eplb::Hierarchy;
 use super::balance::{Balance, Redundant};
 use super::basis::Basis;
 use super::links::Links;
@@ -79,6 +80,23 @@ impl Planner {
             demand: None,
             profile: None,
             overlap: false,
+        }
+    }
+
+    /// The fitted links, whether they came alone or with the profile.
+    pub(super) fn fitted_links(&self) -> Option<&Links> {
+        self.links.as_ref().or(self.profile.as_ref().and_then(|profile| profile.links.as_ref()))
+    }
+
+    /// As DeepSeek chooses: hierarchical where the expert groups can be shared out evenly among the group's nodes.
+    pub(super) fn hierarchy(&self, ep: u32) -> Hierarchy {
+        let groups = self.model.expert_groups.filter(|&groups| groups > 0 && self.model.experts.is_multiple_of(groups));
+        let domain = self.machine.domain.filter(|&domain| ep.is_multiple_of(domain));
+        match groups.zip(domain.map(|domain| ep / domain)) {
+            Some((groups, nodes @ 2..)) if groups.is_multiple_of(nodes) => {
+                Hierarchy { groups: groups as usize, nodes: nodes as usize }
+            }
+            _ => Hierarchy::GLOBAL,
         }
     }
 

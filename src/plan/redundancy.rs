@@ -2,6 +2,7 @@
 
 use super::balance::{Balance, Redundant};
 use super::layer::LayerModel;
+use super::memory::ExpertMemory;
 use super::outcome::Row;
 use super::planner::Planner;
 use super::times::GroupStep;
@@ -40,7 +41,7 @@ impl Planner {
         let most_slots = if self.redundant == Redundant::Auto { fewest.slots + MOST_SPARE_SLOTS } else { 0 };
         for slots in fewest.slots + 1..=most_slots.min(self.model.experts) {
             let step = self.step(tokens, ep, slots * ep - self.model.experts);
-            if slots > best.0.experts_per_gpu + PATIENCE || self.fits(slots, kv) == Some(false) {
+            if slots > best.0.experts_per_gpu + PATIENCE || ExpertMemory::of(self).fits(slots, kv) == Some(false) {
                 break;
             }
             let next = place(step);

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use super::communication::Interconnect;
 use super::outcome::Row;
 use super::planner::Planner;
 use super::profile::Profile;
 use super::serving::Collective;
+use super::traffic::GroupTraffic;
 use crate::spec::precision::Precision;
 use crate::spec::traffic::Copies;
 
@@ -56,7 +58,8 @@ impl Planner {
     }
 
     pub(super) fn traffic_notes(&self, rows: &[Row]) -> impl Iterator<Item = String> {
-        let is_per_node = |row: &Row| self.copies_at(row.tokens, row.ep) == Copies::PerNode;
+        let is_per_node =
+            |row: &Row| GroupTraffic::of(self, self.step(row.tokens, row.ep, row.redundant)).copies == Copies::PerNode;
         let copies = match self.copies {
             _ if self.exchange == Collective::AllGather => {
                 Some("Tokens are all-gathered and reduce-scattered, so each goes to every other GPU.")
@@ -69,7 +72,8 @@ impl Planner {
             ),
             Copies::Usual | Copies::PerExpert => None,
         };
-        let is_narrower = self.precision == Precision::Bf16 && !self.dispatches_bf16() && self.dispatch.is_none();
+        let is_narrower =
+            self.precision == Precision::Bf16 && !Interconnect::of(self).dispatches_bf16 && self.dispatch.is_none();
         let dispatch = is_narrower.then_some("Dispatch stays FP8, as in the checkpoint; --dispatch bf16 changes that.");
         let pcie =
             self.machine.is_on_pcie.then_some("This GPU has no NVLink: what is said of NVLink holds for its PCIe.");

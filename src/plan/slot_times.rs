@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::memory::ExpertMemory;
 use super::planner::Planner;
 use super::predict::costs::TimeParts;
 use super::predict::predictor::Prediction;
@@ -20,6 +21,7 @@ const ROUNDING: f64 = 1e-9;
 pub struct SlotTimes<'a> {
     planner: &'a Planner,
     step: GroupStep,
+    expert_bytes: f64,
     /// `None` at the peaks.
     profile: Option<&'a Profile>,
     /// By rising load, from 0: a GPU whose slots all have that load. Each is predicted when it is first needed.
@@ -39,14 +41,15 @@ pub struct SlowestGpu {
 
 impl<'a> SlotTimes<'a> {
     pub fn at_peak(planner: &'a Planner, step: GroupStep) -> Self {
-        Self { planner, step, profile: None, predicted: Vec::new() }
+        Self { planner, step, expert_bytes: ExpertMemory::of(planner).routed, profile: None, predicted: Vec::new() }
     }
 
     /// For loads up to `hottest`.
     pub fn fitted(planner: &'a Planner, step: GroupStep, profile: &'a Profile, hottest: f64) -> Self {
         let powers = (LOWEST_OCTAVE * STEPS_PER_OCTAVE) as i32..=(hottest.log2() * STEPS_PER_OCTAVE).ceil() as i32;
         let loads = [0.0].into_iter().chain(powers.map(|power| (f64::from(power) / STEPS_PER_OCTAVE).exp2()));
-        Self { planner, step, profile: Some(profile), predicted: loads.map(|load| (load, OnceLock::new())).collect() }
+        let predicted = loads.map(|load| (load, OnceLock::new())).collect();
+        Self { profile: Some(profile), predicted, ..Self::at_peak(planner, step) }
     }
 
     pub fn profile(&self) -> Option<&'a Profile> {
@@ -100,7 +103,7 @@ impl<'a> SlotTimes<'a> {
     pub fn of(&self, load: f64) -> TimeParts {
         let Some(profile) = self.profile else {
             let Planner { model, machine, .. } = self.planner;
-            let bytes = self.touched(load) * model.parameters() * self.planner.bytes_per_weight();
+            let bytes = self.touched(load) * self.expert_bytes;
             return TimeParts::at_rates(machine.peak, bytes, 2.0 * model.parameters() * self.rows(load));
         };
         let at = |load: f64| {

@@ -5,6 +5,7 @@ use super::balance::eplb::Hierarchy;
 use super::planner::Planner;
 use super::serving::Collective;
 use super::times::GroupStep;
+use crate::spec::model::Model;
 use crate::spec::threshold::LARGEST_DECODE;
 use crate::spec::traffic::{Copies, chance_of_visit, chance_within_groups};
 
@@ -20,55 +21,76 @@ pub(super) struct Sends {
     pub far: f64,
 }
 
-impl Planner {
-    pub(super) fn copies_at(&self, tokens: u32, ep: u32) -> Copies {
-        match self.copies {
-            Copies::Usual if tokens > LARGEST_DECODE && self.near_gpus(ep) < ep => Copies::PerNode,
+/// How one group's tokens are sent.
+pub(super) struct GroupTraffic<'a> {
+    model: &'a Model,
+    step: GroupStep,
+    exchange: Collective,
+    /// Never `Usual`.
+    pub copies: Copies,
+    near_gpus: u32,
+    /// The router's limit on groups saves traffic only where the placement keeps each group's experts together.
+    gpus_keep_groups: bool,
+    domains_keep_groups: bool,
+    /// `--hot` and `--lb` do not say which GPU is the busiest.
+    is_busiest_anywhere: bool,
+}
+
+impl<'a> GroupTraffic<'a> {
+    pub fn of(planner: &'a Planner, step: GroupStep) -> Self {
+        let near_gpus = planner.machine.boundary().map_or(step.ep, |domain| domain.min(step.ep));
+        let copies = match planner.copies {
+            Copies::Usual if step.tokens > LARGEST_DECODE && near_gpus < step.ep => Copies::PerNode,
             Copies::Usual => Copies::PerExpert,
             asked => asked,
+        };
+        let is_in_order = planner.balance == Balance::None && step.redundant == 0;
+        let is_hierarchical = planner.balance == Balance::Eplb && planner.hierarchy(step.ep) != Hierarchy::GLOBAL;
+        Self {
+            model: &planner.model,
+            step,
+            exchange: planner.exchange,
+            copies,
+            near_gpus,
+            gpus_keep_groups: is_in_order,
+            domains_keep_groups: is_in_order || is_hierarchical,
+            is_busiest_anywhere: planner.hot != 1.0 || planner.lb.is_some(),
         }
     }
 
-    fn near_gpus(&self, ep: u32) -> u32 {
-        self.machine.boundary().map_or(ep, |domain| domain.min(ep))
-    }
-
     /// The copies of a token that leave its GPU, under even routing.
-    pub(super) fn copies_per_token(&self, step: GroupStep) -> f64 {
-        let (ep, near_gpus) = (f64::from(step.ep), f64::from(self.near_gpus(step.ep)));
-        let to_gpu = self.copies_to_gpu(step, ep.recip());
-        match self.copies_at(step.tokens, step.ep) {
+    pub fn copies_per_token(&self) -> f64 {
+        let (ep, near_gpus) = (f64::from(self.step.ep), f64::from(self.near_gpus));
+        let to_gpu = self.copies_to_gpu(ep.recip());
+        match self.copies {
             _ if self.exchange == Collective::AllGather => ep - 1.0,
             Copies::PerNode => {
-                (near_gpus - 1.0) * to_gpu
-                    + ((ep / near_gpus).ceil() - 1.0) * self.copies_to_domain(step, near_gpus / ep)
+                (near_gpus - 1.0) * to_gpu + ((ep / near_gpus).ceil() - 1.0) * self.copies_to_domain(near_gpus / ep)
             }
             _ => (ep - 1.0) * to_gpu,
         }
     }
 
     /// `shares` has each GPU's share of the group's rows. Every GPU has as many tokens of its own to send.
-    pub(super) fn sends(&self, step: GroupStep, shares: &[f64]) -> Sends {
-        let mut sends = self.sends_in_order(step, shares);
-        // `--hot` and `--lb` do not say where the busiest GPU is, so it may be in a last domain that is part full.
-        if (self.hot != 1.0 || self.lb.is_some()) && !step.ep.is_multiple_of(sends.near_gpus) {
-            let mirrored = self.sends_in_order(step, &Vec::from_iter(shares.iter().rev().copied()));
+    pub fn sends(&self, shares: &[f64]) -> Sends {
+        let mut sends = self.sends_in_order(shares);
+        // The last domain of a group may be part full, and the busiest GPU may be in it.
+        if self.is_busiest_anywhere && !self.step.ep.is_multiple_of(self.near_gpus) {
+            let mirrored = self.sends_in_order(&Vec::from_iter(shares.iter().rev().copied()));
             sends.near = sends.near.max(mirrored.near);
             sends.far = sends.far.max(mirrored.far);
         }
         sends
     }
 
-    fn sends_in_order(&self, step: GroupStep, shares: &[f64]) -> Sends {
-        let (ep, near_gpus) = (f64::from(step.ep), self.near_gpus(step.ep));
-        let copies = self.copies_at(step.tokens, step.ep);
-        let domains =
-            Vec::from_iter(shares.chunks(near_gpus as usize).map(|shares| self.domain_of(step, copies, shares)));
+    fn sends_in_order(&self, shares: &[f64]) -> Sends {
+        let Self { step, copies, near_gpus, .. } = *self;
+        let ep = f64::from(step.ep);
+        let domains = Vec::from_iter(shares.chunks(near_gpus as usize).map(|shares| self.domain_of(shares)));
         let into_all: f64 = domains.iter().map(|domain| domain.into_domain).sum();
+        let is_forwarded = self.exchange == Collective::AllGather || copies == Copies::PerNode;
         let (mut near, mut far) = (0.0_f64, 0.0_f64);
-        // The last domain of a group may be part full.
         for DomainTraffic { gpus, into_busiest_gpu, into_domain } in domains {
-            let is_forwarded = self.exchange == Collective::AllGather || copies == Copies::PerNode;
             // What enters a domain once is shared among its NICs, and handed on over NVLink.
             let (senders, into_nic) =
                 if is_forwarded { (ep / gpus, into_domain / gpus) } else { (1.0, into_busiest_gpu) };
@@ -79,38 +101,32 @@ impl Planner {
         Sends { ep: step.ep, tokens, copies, near_gpus, near: tokens * near, far: tokens * far }
     }
 
-    fn domain_of(&self, step: GroupStep, copies: Copies, shares: &[f64]) -> DomainTraffic {
+    fn domain_of(&self, shares: &[f64]) -> DomainTraffic {
         let gpus = shares.len() as f64;
         if self.exchange == Collective::AllGather {
             return DomainTraffic { gpus, into_busiest_gpu: 1.0, into_domain: 1.0 };
         }
-        let to_equal_gpus = |same: &[f64]| same.len() as f64 * self.copies_to_gpu(step, same[0]);
-        let into_domain = match copies {
-            Copies::PerNode => self.copies_to_domain(step, shares.iter().sum()),
+        let to_equal_gpus = |same: &[f64]| same.len() as f64 * self.copies_to_gpu(same[0]);
+        let into_domain = match self.copies {
+            Copies::PerNode => self.copies_to_domain(shares.iter().sum()),
             _ => shares.chunk_by(|a, b| a == b).map(to_equal_gpus).sum(),
         };
         let busiest = shares.iter().copied().fold(0.0, f64::max);
-        DomainTraffic { gpus, into_busiest_gpu: self.copies_to_gpu(step, busiest), into_domain }
+        DomainTraffic { gpus, into_busiest_gpu: self.copies_to_gpu(busiest), into_domain }
     }
 
     /// Of one token, to a GPU that gets `share` of all rows.
-    fn copies_to_gpu(&self, step: GroupStep, share: f64) -> f64 {
-        match self.copies_at(step.tokens, step.ep) {
-            Copies::PerExpert => (f64::from(self.model.top_k) * share.min(1.0)).min(step.slots.into()),
-            _ => self.chance_of_visit(share, self.is_in_order(step)),
+    fn copies_to_gpu(&self, share: f64) -> f64 {
+        match self.copies {
+            Copies::PerExpert => (f64::from(self.model.top_k) * share.min(1.0)).min(self.step.slots.into()),
+            _ => self.chance_of_visit(share, self.gpus_keep_groups),
         }
     }
 
-    fn copies_to_domain(&self, step: GroupStep, share: f64) -> f64 {
-        let is_hierarchical = self.balance == Balance::Eplb && self.hierarchy(step.ep) != Hierarchy::GLOBAL;
-        self.chance_of_visit(share, self.is_in_order(step) || is_hierarchical)
+    fn copies_to_domain(&self, share: f64) -> f64 {
+        self.chance_of_visit(share, self.domains_keep_groups)
     }
 
-    fn is_in_order(&self, step: GroupStep) -> bool {
-        self.balance == Balance::None && step.redundant == 0
-    }
-
-    /// The router's limit on groups saves traffic only where a placement keeps each group's experts together.
     fn chance_of_visit(&self, share: f64, keeps_groups: bool) -> f64 {
         let limit = self.model.groups_per_token.zip(self.model.expert_groups);
         match limit.filter(|&(visited, groups)| keeps_groups && (1..groups).contains(&visited) && groups <= MOST_GROUPS)

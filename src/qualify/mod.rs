@@ -103,7 +103,8 @@ impl Qualifier<'_> {
             self.skip(stage, &cause);
             StageOutcome::Skipped
         };
-        (record.outcome, record.duration_s) = (Some(outcome), Some(began.elapsed().as_secs_f64()));
+        record.outcome = Some(outcome);
+        record.duration_s = Some(began.elapsed().as_secs_f64());
         self.stages.push(record);
         Ok(())
     }

@@ -150,7 +150,8 @@ fn a_stored_profile_plans_as_its_run_does_and_that_run_can_still_be_published() 
     }
     // A profile drops the layers of a model whose experts were resized. This one has no record of what was timed.
     let unknown = ["moe_layers", "nodes", "timed_domain", "timed_bytes", "timed", DERIVED];
-    assert_kept(&from_points["profile"], &from_curve["profile"], "", &unknown);
+    let only_of_run = ["regime", "tiles", "gap", "peak_device_clocks", "r_star_formula_device_clocks"];
+    assert_kept(&from_points["profile"], &from_curve["profile"], "", &[&unknown[..], &only_of_run].concat());
     assert_profile_kept(&stored("schema-1/profile.json"), &run.rstar("export out --format profile").exits(0).json());
     run.rstar("report out --out public").exits(0);
     run.rstar("compare public out --kernel deepgemm").exits(0);

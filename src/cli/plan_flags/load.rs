@@ -64,9 +64,12 @@ impl LoadFlags {
         cause.map_or(Ok(()), |cause| Err(InputError(cause)))?;
         let unasked = if has_target && balance != Balance::None { Redundant::Auto } else { Redundant::AtLeast(0) };
         for planner in planners {
-            (planner.load, planner.placed_from) = (load.clone(), placed_from.clone());
-            (planner.hot, planner.lb) = (self.hot, self.lb);
-            (planner.balance, planner.redundant) = (balance, self.redundant.unwrap_or(unasked));
+            planner.load = load.clone();
+            planner.placed_from = placed_from.clone();
+            planner.hot = self.hot;
+            planner.lb = self.lb;
+            planner.balance = balance;
+            planner.redundant = self.redundant.unwrap_or(unasked);
             planner.model.expert_groups = self.groups.or(model.expert_groups);
         }
         Ok(())

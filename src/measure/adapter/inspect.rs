@@ -76,7 +76,9 @@ fn try_last(setup: &mut Setup, program: &AdapterProgram, id: Option<DeviceId>) -
     let deadlines = Deadlines::from(&setup.config);
     let (mut group, Description { name, precision, version }) = session::open(program, (id, &setup.device), deadlines)?;
     let kernel = setup.layer_kernels.last_mut().expect("it was just added");
-    (kernel.name, kernel.precision, kernel.version) = (name, precision, version);
+    kernel.name = name;
+    kernel.precision = precision;
+    kernel.version = version;
     if check_last_name(setup).is_err() {
         return Ok(());
     }

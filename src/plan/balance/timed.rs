@@ -179,7 +179,8 @@ impl PlacementSearch<'_> {
                         }
                         let after = relieved.max(cost.of(theirs.time + time, theirs.load + load));
                         if after < least && !held[slowest].contains(&taken) {
-                            (least, best) = (after, Some((other, from, to)));
+                            least = after;
+                            best = Some((other, from, to));
                         }
                     }
                 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::demand::Demand;
 use super::outcome::{ServingAdvice, ServingPoint, StepModel};
 use crate::plan::basis::Basis;
+use crate::plan::memory::ExpertMemory;
 use crate::plan::outcome::Row;
 use crate::plan::planner::Planner;
 use crate::spec::units::rounded;
@@ -53,7 +54,7 @@ impl Planner {
             user_tps,
             gpu_tps,
             cost_per_million_tokens: demand.price.map(|price| price * 1e6 / (3600.0 * gpu_tps)),
-            fits: self.fits(row.experts_per_gpu, demand.kv(requests)),
+            fits: ExpertMemory::of(self).fits(row.experts_per_gpu, demand.kv(requests)),
             reachable: row.reachable,
             supported: row.supported,
         };
@@ -101,7 +102,8 @@ fn most_that_meet(
     while high.map_or(low < MOST_SEARCHED, |high| high - low > (low / 50).max(1)) {
         let point = at(high.map_or(2 * low, |high| low.midpoint(high)));
         if point.meets(target) {
-            (low, best) = (point.requests, Some(point));
+            low = point.requests;
+            best = Some(point);
         } else {
             high = Some(point.requests);
             // Where not even one request will do, that point shows how far off the target is.
