@@ -164,7 +164,6 @@ fn busy_share<'a>(rounds: impl IntoIterator<Item = &'a Round>) -> Option<f64> {
     (!shares.is_empty()).then(|| shares.mean())
 }
 
-/// The links of a schema 1 journal have no timer ratio, and so no rounds.
 fn rounds(visits: &[&Visit]) -> Vec<Round> {
     let round = |Visit { at_s, samples, .. }: &Visit| Round {
         at_s: *at_s,

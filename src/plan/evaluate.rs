@@ -106,10 +106,6 @@ impl Planner {
         domain.into_iter().chain([gpus]).any(|whole| ep.is_multiple_of(TRAY) && whole.is_multiple_of(ep))
     }
 
-    fn hottest_of_load(&self) -> Option<f64> {
-        self.load.iter().flat_map(|load| load.layers.values()).map(LayerLoad::hottest).reduce(f64::max)
-    }
-
     fn validate(&self) -> Result<(), InputError> {
         self.model.validate()?;
         let Model { experts, top_k, .. } = self.model;
@@ -126,7 +122,9 @@ impl Planner {
                 "with top {top_k} of {experts}, a hot expert gets from 1 to {hottest} times the mean, not {:?}",
                 self.hot
             )
-        } else if let Some(found) = self.hottest_of_load().filter(|&found| found > ROUNDED_COUNTS * hottest) {
+        } else if let Some(found) =
+            self.load.as_ref().map(ExpertLoad::hottest).filter(|&found| found > ROUNDED_COUNTS * hottest)
+        {
             format!(
                 "with top {top_k} of {experts}, no expert can get over {hottest:.1} times the mean, and the load has one at \
                  {found:.1}; check that it is this model's, and holds every expert's count"

@@ -10,7 +10,7 @@ use super::profile::Profile;
 use super::slot_times::{SlotTimes, SlowestGpu};
 use super::times::{ExpertTimes, GroupStep, times};
 use super::traffic::GroupTraffic;
-use crate::spec::expert_load::LayerLoad;
+use crate::spec::expert_load::{ExpertLoad, LayerLoad};
 use crate::spec::placement::Placement;
 use crate::spec::threshold::Rates;
 
@@ -34,9 +34,11 @@ pub struct LayerTimes {
 
 impl<'a> LayerModel<'a> {
     pub fn new(planner: &'a Planner, step: GroupStep) -> Self {
-        let loads = planner.load.iter().chain(&planner.placed_from).flat_map(|load| load.layers.values());
-        let hottest = loads.map(LayerLoad::hottest).fold(planner.hot, f64::max) * planner.lb.unwrap_or(1.0);
-        let fitted = planner.profile.as_ref().map(|profile| SlotTimes::fitted(planner, step, profile, hottest));
+        let fitted = planner.profile.as_ref().map(|profile| {
+            let loads = planner.load.iter().chain(&planner.placed_from);
+            let hottest = loads.map(ExpertLoad::hottest).fold(planner.hot, f64::max) * planner.lb.unwrap_or(1.0);
+            SlotTimes::fitted(planner, step, profile, hottest)
+        });
         Self {
             planner,
             step,

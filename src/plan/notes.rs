@@ -127,7 +127,7 @@ impl Planner {
 }
 
 fn knee_note(profile: &Profile) -> Option<String> {
-    let reasons = Vec::from_iter(profile.fit.reasons().iter().map(ToString::to_string)).join(", ");
+    let reasons = profile.fit.listed_reasons();
     let refusal = profile.fit.refusal()?;
     let bounds = [("at most", refusal.upper_bound), ("at least", refusal.lower_bound)];
     let bound =

@@ -88,13 +88,13 @@ impl LayerModel<'_> {
         }
         // Only where EPLB has an expert twice on a GPU.
         if !found.iter().any(|(times, _)| is_no_slower(times)) {
-            let is_enough = |times: &Placement| is_no_slower(&timed(times.clone()).0);
+            let is_enough = |placement: &Placement| is_no_slower(&timed(placement.clone()).0);
             found.push(timed(search.persist(&found[0].1, &capped, is_enough)));
         }
         let is_better = |times: &Times, best: &Times| match (is_no_slower(times), is_no_slower(best)) {
             (true, true) => times.layer_us < best.layer_us * (1.0 - CLEAR_GAIN),
             (false, false) => times.layer_us < best.layer_us,
-            (is_own, _) => is_own,
+            (is_fast_enough, _) => is_fast_enough,
         };
         let best = found.into_iter().reduce(|best, other| if is_better(&other.0, &best.0) { other } else { best });
         best.map_or_else(|| eplb.clone(), |(_, placement)| placement)

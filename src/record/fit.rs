@@ -246,6 +246,10 @@ impl Fit {
         self.knee()?.rates()
     }
 
+    pub fn listed_reasons(&self) -> String {
+        Vec::from_iter(self.reasons().iter().map(ToString::to_string)).join(", ")
+    }
+
     pub fn has_doubt(&self, doubt: Doubt) -> bool {
         self.reasons().iter().any(|reason| reason.doubt() == doubt)
     }

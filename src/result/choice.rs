@@ -93,7 +93,7 @@ impl Question<'_> {
             return if fit < result.curves.len() { Ok(Some(fit)) } else { Err(InputError(beyond)) };
         }
         let best = self.best_of(result, self.candidates(result)?);
-        Ok(best.and_then(|best| result.curves.iter().position(|curve| std::ptr::eq(curve, best))))
+        Ok(best.and_then(|best| result.position_of(best)))
     }
 
     /// The curves that could be chosen.

@@ -85,7 +85,7 @@ impl<'a> TimedKernel<'a> {
             let (model, reasons) = (&curve.model, curve.fit.reasons());
             let name = format!("{} (top {} of {})", model.expert_size(), model.top_k, model.experts);
             if !curve.is_trusted() {
-                return Some(format!("{name}: {}", Vec::from_iter(reasons.iter().map(ToString::to_string)).join(", ")));
+                return Some(format!("{name}: {}", curve.fit.listed_reasons()));
             }
             let beats = reasons.contains(&Reason::FasterThanPeak);
             beats.then(|| format!("{} points of {name}: {}", curve.points_over_peak(), Reason::FasterThanPeak))

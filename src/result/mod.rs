@@ -95,6 +95,11 @@ impl BenchResult {
         self.curves.iter().map(|curve| &curve.model).find(|model| model.moe_layers.is_some())
     }
 
+    /// In `fits`. `None` for a curve of another result.
+    pub fn position_of(&self, wanted: &KernelCurve) -> Option<usize> {
+        self.curves.iter().position(|curve| std::ptr::eq(curve, wanted))
+    }
+
     pub fn fits(&self) -> Vec<&Fit> {
         self.curves.iter().map(|curve| &curve.fit).collect()
     }

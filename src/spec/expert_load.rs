@@ -57,6 +57,11 @@ impl ExpertLoad {
         )))
     }
 
+    /// The most that an expert of any layer gets, over the mean.
+    pub fn hottest(&self) -> f64 {
+        self.layers.values().map(LayerLoad::hottest).fold(0.0, f64::max)
+    }
+
     /// The layer whose skew, as the variance of its load, is the median.
     pub fn typical_layer(&self) -> &LayerLoad {
         let skew = |load: &LayerLoad| load.0.iter().map(|share| share * share).sum::<f64>();

@@ -146,6 +146,8 @@ fn a_knee_at_a_tiles_edge_is_only_an_upper_bound() {
         assert_eq!(json!([fit["tile_edge"], fit["r_star"], fit["refused"][0]]), json!([tile, null, "tile_limited"]));
         assert_near(&fit["r_star_upper_bound"], tile.into(), 0.25);
     }
+    let printed = folder().run(&format!("fit made-up/tile_steps.csv {flags}"), 3).stdout;
+    assert!(String::from_utf8(printed).unwrap().contains("a usual tile of 64 rows"));
     // A round knee is taken for an edge only where the formula's is far lower.
     for (gpu, read_us, tile, exit) in [("h20", 40.0, json!(128), 3), ("h100", 16.0, Value::Null, 0)] {
         let lines = planted_lines(|r, e, _| format!("{r},{e},{}", 20.0 + read_us * e * (r / 120.0).hypot(1.0)));

@@ -140,6 +140,8 @@ fn a_rate_takes_a_unit_and_an_ambiguous_or_implausible_bare_one_is_refused() {
     let bare = "plan --nic-gbps 100GB/s --link-gbps 450 --tbps 4 --tflops 2000 --domain 8";
     assert_eq!(with_units["rows"], folder.json(bare)["rows"]);
     folder.rejects("plan --nic-gbps=100", "100Gb/s is 12.5 GB/s, and 100GB/s is 800 Gb/s");
+    assert_eq!(folder.json("plan --nic-gbps 400GB/s")["machine"]["nic_gbps"], 400.0);
+    assert!(folder.run("plan --link-gbps 900", 0).stderr.is_empty());
     folder.rejects("plan --nic-gbps 400gbps", "400Gb/s or 50GB/s");
     for (flag, unit) in [("--link-gbps 1800", "GB/s"), ("--tbps 8000", "TB/s"), ("--tflops 9000", "TFLOP/s")] {
         folder.rejects(&format!("plan {flag}"), "implausible");

@@ -34,8 +34,7 @@ pub fn listed(result: &BenchResult, question: Question) -> Result<Vec<usize>, In
     };
     let mut others = Vec::from_iter(others.filter(is_worth_a_page));
     others.sort_by_key(|curve| (curve.soundness(), curve.position));
-    let position = |wanted: &KernelCurve| result.curves.iter().position(|curve| std::ptr::eq(curve, wanted));
-    Ok([headline].into_iter().chain(others).filter_map(position).collect())
+    Ok([headline].into_iter().chain(others).filter_map(|curve| result.position_of(curve)).collect())
 }
 
 /// A name for a result's folder that says what is in it, and nothing about where it was kept.
